@@ -1,0 +1,1 @@
+"""Equation and shapes to a plan. Imports the standard library alone."""

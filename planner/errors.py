@@ -1,0 +1,9 @@
+"""The two ways in which a job fails."""
+
+
+class EinsumError(ValueError):
+    """The input is refused. The message is one line with the cause and, where there is one, the fix."""
+
+
+class DeviceError(RuntimeError):
+    """The device, its driver, the compiler or the cluster failed."""

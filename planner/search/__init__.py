@@ -1,0 +1,1 @@
+"""Searches for a contraction order. Each sees a `Problem` and returns `Pairs`."""

@@ -1,0 +1,54 @@
+"""Numbers and shapes as people read and write them."""
+
+import re
+from collections.abc import Sequence
+from decimal import Decimal
+
+from .errors import EinsumError
+
+_BYTES = re.compile(r"\s*(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i)?)?(b)?\s*", re.IGNORECASE)
+
+
+def parse_bytes(text: str) -> int:
+    """Read a size: `8GiB` and `8G` count in 1024s, `8GB` in 1000s."""
+    match = _BYTES.fullmatch(text)
+    if not match:
+        raise EinsumError(f"{text!r} is not a size: write it like 512MiB, 8GiB or 1.5GB")
+    number, prefix, binary, unit = match.groups()
+    base = 1000 if unit and not binary else 1024
+    return int(Decimal(number) * base ** " kmgt".index((prefix or " ").lower()))
+
+
+def _scaled(value: float, base: int, units: Sequence[str]) -> str:
+    exact = Decimal(value)  # counts of operations can be past the range of a float
+    for unit in units:
+        if exact < 999.5:
+            return f"{float(exact):.3g}{unit}"
+        exact /= base
+    return f"{Decimal(value):.2e}{units[0]}"
+
+
+def show_bytes(count: float) -> str:
+    return _scaled(count, 1024, (" B", " KiB", " MiB", " GiB", " TiB", " PiB"))
+
+
+def show_count(count: float) -> str:
+    return _scaled(count, 1000, ("", "k", "M", "G", "T", "P"))
+
+
+def show_seconds(seconds: float) -> str:
+    if seconds < 120:
+        return _scaled(seconds * 1e6, 1000, (" us", " ms", " s"))
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.3g} h"
+
+
+def show_shape(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape)) or "scalar"
+
+
+def plural(count: int, one: str, many: str = "") -> str:
+    return f"{count:,} {one if count == 1 else many or one + 's'}"
+
+
+def shorten(text: str, most: int = 60) -> str:
+    return text if len(text) <= most else f"{text[: most - 3]}..."
