@@ -82,4 +82,6 @@ def _unexpected(token: re.Match[str], words: bool) -> EinsumError:
         ">": "the arrow is '->'",
     }.get(token.lastgroup or token[0], "a label is a name" if words else "a label is a letter")
     marked = f"{text[max(0, start - 25) : start]}[{token[0]}]{text[end : end + 25]}"
-    return EinsumError(f"unexpected {token[0]!r} at position {start + 1} of the equation, {marked!r}: {advice}")
+    return EinsumError(
+        f"unexpected {token[0]!r} at position {start + 1} of the equation, {marked!r}: {advice}"
+    )

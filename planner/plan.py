@@ -1,7 +1,7 @@
 """A network to a `Plan`: an order, and the stages that run it within a memory limit."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf, prod
 from typing import NamedTuple
 
@@ -88,6 +88,17 @@ def make_plan(network: Network, options: Options) -> Plan:
     if not fitting:
         raise TooLarge(plans[0].peak_bytes, limit)
     return min(fitting, key=lambda plan: _seconds(plan.stages))
+
+
+def spread(plan: Plan, slices: int) -> Plan:
+    """The same order in about so many slices for each stage, where that is not wasteful."""
+    tree, roots = Tree(plan.network, list(plan.pairs)), [x.root for x in plan.stages]
+    stages = []
+    for staged in plan.stages:
+        part = tree.part(staged.root, roots)
+        stage = Slicer(part.network, part.pairs).spread(staged.stage, slices, plan.memory_limit)
+        stages.append(staged._replace(stage=stage))
+    return replace(plan, stages=tuple(stages))
 
 
 def assemble(network: Network, pairs: Pairs, chunks: Mapping[int, dict[int, int]], limit: int | None) -> Plan:

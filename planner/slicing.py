@@ -77,7 +77,7 @@ class Slicer:
         if least.peak_bytes <= limit:
             return least
         tight = None
-        for stage in self._ever_smaller():
+        for stage in self._ever_smaller(least):
             if stage.peak_bytes <= _HEADROOM * limit:
                 roomy = self._relaxed(stage, int(_HEADROOM * limit))
                 return tight if tight and 1.2 * estimate_seconds(tight) < estimate_seconds(roomy) else roomy
@@ -86,10 +86,19 @@ class Slicer:
             least = min(least, stage, key=lambda x: x.peak_bytes)
         return tight or least
 
-    def _ever_smaller(self) -> Iterator[Stage]:
+    def spread(self, stage: Stage, slices: int, limit: int | None) -> Stage:
+        """Slice further, for so many workers to share, while that adds less work than it shares out."""
+        seconds = estimate_seconds(stage)
+        for smaller in self._ever_smaller(stage):
+            if prod(stage.counts) >= slices or estimate_seconds(smaller) > 2 * seconds:
+                break
+            if limit is None or smaller.peak_bytes <= limit:
+                stage = smaller
+        return stage
+
+    def _ever_smaller(self, stage: Stage) -> Iterator[Stage]:
         """Keep halving the label that frees the most memory for its cost. The limit has no say in this,
         so a limit of any peak on the way can be met."""
-        stage = self.stage({})
         while (count := prod(stage.counts)) < _MANY_SLICES or stage.peak_bytes > _SMALL_PEAK:
             used = [*stage.used_inputs, *(step.output for step in stage.order)]
             largest = heapq.nlargest(2, dict.fromkeys(used), key=stage.sizes.__getitem__)

@@ -173,7 +173,9 @@ class Stage:
             for label, stride in zip(nodes[node].axes, layout.strides):
                 if label is not None:
                     strides[label] += stride  # a repeated label adds up: that is the diagonal
-            return Strided(nodes[node].dtype, tuple(strides.values()), nodes[node].conjugate, layout.alignment)
+            return Strided(
+                nodes[node].dtype, tuple(strides.values()), nodes[node].conjugate, layout.alignment
+            )
 
         return Contraction(
             tuple(extents[label] for label in labels),

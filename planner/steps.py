@@ -96,7 +96,9 @@ class _Builder:
             terms += [tuple(None if size == 1 else label for label, size in zip(axes, addend.shape)), ()]
         self.nodes = [Node(term, x.dtype, x.conjugate) for term, x in zip(terms, self.inputs)]
         # Each node's labels, slowest first once it is laid out.
-        self.labels = [labels_of(tuple(t[axis] for axis in x.memory_order)) for t, x in zip(terms, self.inputs)]
+        self.labels = [
+            labels_of(tuple(t[axis] for axis in x.memory_order)) for t, x in zip(terms, self.inputs)
+        ]
         self.made: dict[int, list[int]] = {}  # each intermediate's operands, in the order of the steps
 
     def add(self, node: Node) -> int:
@@ -118,7 +120,9 @@ class _Builder:
         if network.is_empty:
             return self.step([], labels_of(network.output))
         count = len(network.operands)
-        uses = Counter(label for labels in (*self.labels[:count], labels_of(network.output)) for label in labels)
+        uses = Counter(
+            label for labels in (*self.labels[:count], labels_of(network.output)) for label in labels
+        )
 
         def operand(index: int) -> int:
             node, labels = index, self.labels[index]

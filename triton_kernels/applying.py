@@ -1,0 +1,80 @@
+"""Launches of the kernel that applies a tiny matrix, such as a quantum gate, to a large tensor."""
+
+from math import gcd
+from typing import NamedTuple
+
+from ..planner.contraction import Contraction
+from ..planner.dtypes import accumulator, itemsize
+from .choice import Choice, Tile
+from .launch import Launch, Type, Variable, variable
+from .product import Product, pinned
+from .views import Builder, Order, Tensor, ceil_div, runs, scalar_type, size_of, view
+
+
+class Tiling(NamedTuple):
+    m: int
+    n: int
+    k: int
+    n_run: int  # columns that are contiguous in the output, and so stored together
+    k_run: int
+    tiles_m: Variable
+    index: Type
+
+
+def _orders(builder: Builder, product: Product) -> tuple[Order, Order, Order, Order]:
+    large, output = product.rows.tensor, product.output
+    groups = zip(
+        (output, large, output, large),
+        (product.batch, product.rows.free, product.columns.free, product.summed),
+    )
+    batch, m, n, k = (builder.order(pinned(x.fastest_first(modes))) for x, modes in groups)
+    return batch, m, n, k
+
+
+def choices(contraction: Contraction, product: Product) -> list[Choice]:
+    """The default first; none where the loads or the stores would be scattered."""
+    builder = Builder(contraction)
+    _, m, n, _ = product.sizes(builder)
+    swap = n > m
+    product = product.swapped() if swap else product
+    _, rows, columns, summed = _orders(builder, product)
+    n, k = size_of(columns), size_of(summed)
+    if product.factors or product.rows.factors or product.columns.factors or max(n, k) > 8:
+        return []
+    if not (_is_dense(product.rows.tensor, rows, summed) and _is_dense(product.output, rows, columns)):
+        return []
+    # About 128 bytes of the large operand in flight for each thread.
+    m = max(128, min(1024, (16 << 10) // (itemsize(accumulator(product.compute)) << (k - 1).bit_length())))
+    shapes = ((m, 4), (2 * m, 4), (2 * m, 8), (m // 2, 2), (m // 2, 4))
+    return [Choice("apply", Tile(m, n, k, warps), swap=swap) for m, warps in shapes]
+
+
+def _is_dense(tensor: Tensor, rows: Order, short: Order) -> bool:
+    """Whether the first few rows, with all of their short axis, fill a 32-byte sector."""
+    run = 1
+    parts = [(tensor.stride(part.mode), part.extent) for part in (*short, *rows[:4])]
+    for stride, extent in sorted(parts):
+        run *= extent if stride == run else 1
+    return run * itemsize(tensor.dtype) >= 32
+
+
+def lower(builder: Builder, product: Product, choice: Choice) -> None:
+    product = product.swapped() if choice.swap else product
+    large, small, output, tile = product.rows, product.columns, product.output, choice.tile
+    batch, m, n, k = _orders(builder, product)
+
+    def contiguous(tensor: Tensor, order: Order) -> int:
+        extent, stride = runs(tensor, order)[0]
+        return gcd(extent, 8) if stride == 1 else 1
+
+    tiles = ceil_div(size_of(m), tile.m)
+    index = builder.index_type([large.tensor, small.tensor, output], [batch, m])
+    arguments = (
+        large.twisted(view(large.addressed, [batch, m, k], unmasked=[0, 2]), summed_first=False),
+        small.twisted(view(small.addressed, [batch, k, n], unmasked=[0, 1, 2]), summed_first=True),
+        view(output, [batch, m, n], unmasked=[0, 2]),
+        Tiling(*tile[:3], contiguous(output, n), contiguous(large.addressed, k), variable(tiles), index),
+        scalar_type(accumulator(product.compute)),
+    )
+    name = f"apply_{product.compute}_{tile.m}x{tile.n}x{tile.k}"
+    builder.add(Launch("apply.apply", name, (size_of(batch) * tiles, 1), arguments, tile.warps))

@@ -1,0 +1,38 @@
+"""What the choice of kernel knows about a device."""
+
+from typing import NamedTuple
+
+
+class Gpu(NamedTuple):
+    name: str
+    capability: int  # 90 for sm_90
+    multiprocessors: int
+    shared_bytes: int  # the most that one block may opt in to
+    triton: tuple[int, int] = (3, 6)
+
+    @property
+    def fast_tf32(self) -> bool:
+        """Whether three TF32 products beat one in float32. On the graphics cards they do not."""
+        return self.capability in (80, 90) or 100 <= self.capability < 110
+
+    @property
+    def float64_dot(self) -> bool:
+        return self.capability < 100 or self.triton >= (3, 8)
+
+    @property
+    def tma(self) -> bool:
+        return self.capability >= 90
+
+
+OLDEST_CAPABILITY = 80
+H100 = Gpu("H100", 90, 132, 227 << 10)
+
+# For compiling and planning with no device at hand.
+DESCRIBED = {
+    "sm_80": Gpu("A100", 80, 108, 163 << 10),
+    "sm_86": Gpu("RTX 3090", 86, 82, 99 << 10),
+    "sm_89": Gpu("RTX 4090", 89, 128, 99 << 10),
+    "sm_90": H100,
+    "sm_100": Gpu("B200", 100, 148, 227 << 10),
+    "sm_120": Gpu("RTX 5090", 120, 170, 99 << 10),
+}

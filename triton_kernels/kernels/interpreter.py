@@ -1,0 +1,83 @@
+"""Run a `Launch` on host memory under Triton's interpreter.
+
+The interpreter is switched on for one launch at a time, not by `TRITON_INTERPRET`, so that compiled
+kernels can share the process. It is corrected where it differs from a GPU in ways that matter here: it
+computes bfloat16 as numbers, and drops the bits that TF32 drops.
+"""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import triton
+import triton.language as tl
+from triton.runtime import interpreter
+
+from ..launch import Launch, Pointer, Variable, map_leaves
+from .source import constant, function_of
+
+core = tl.core  # the interpreter patches the language modules that it finds among a function's globals
+_ONE_AT_A_TIME = threading.Lock()
+_INTEGERS = {"i32": np.int32, "i64": np.int64, "u32": np.uint32}
+
+
+def interpret(launch: Launch, addresses: Sequence[int]) -> None:
+    def argument(leaf: Any) -> Any:
+        if isinstance(leaf, Pointer):
+            data = np.array([addresses[leaf.slot] + leaf.offset], np.uint64)
+        elif isinstance(leaf, Variable):
+            data = np.array([leaf.value], _INTEGERS[leaf.type])
+        else:
+            return constant(leaf)
+        kind = tl.str_to_ty(leaf.type, None)
+        return tl.tensor(interpreter.TensorHandle(data, kind), kind)
+
+    builder, kernel = interpreter.interpreter_builder, _python(function_of(launch).fn)
+    arguments = map_leaves(argument, launch.arguments)
+    with _ONE_AT_A_TIME, np.errstate(all="ignore"):
+        scope = interpreter._patch_lang(interpret)
+        try:
+            scope.set_attr(triton.JITFunction, "__call__", lambda self, *a, **k: _python(self.fn)(*a, **k))
+            scope.set_attr(tl.tensor, "__index__", lambda self: self.handle.data.item())
+            scope.set_attr(builder, "options", replace(builder.options, sanitize_overflow=False))
+            scope.set_attr(builder, "cast_impl", _cast)
+            scope.set_attr(builder, "create_fp_to_fp", _cast)
+            scope.set_attr(builder, "create_dot", _dot)
+            builder.set_grid_dim(*launch.grid, 1)
+            for x, y in np.ndindex(launch.grid):
+                builder.set_grid_idx(x, y, 0)
+                kernel(*arguments)
+        finally:
+            scope.restore()
+
+
+@cache
+def _python(function: Any) -> Any:
+    return interpreter.InterpretedFunction(function).rewrite()
+
+
+def _numbers(handle: Any) -> Any:
+    return (
+        handle.data.view(ml_dtypes.bfloat16).astype(np.float32)
+        if handle.dtype.scalar.is_bf16()
+        else handle.data
+    )
+
+
+def _cast(handle: Any, target: Any, rounding: Any = None) -> Any:
+    if target.scalar.is_bf16():
+        data = _numbers(handle).astype(ml_dtypes.bfloat16).view(np.uint16)
+    else:
+        data = _numbers(handle).astype(interpreter._get_np_dtype(target))
+    return interpreter.TensorHandle(data, target.scalar)
+
+
+def _dot(a: Any, b: Any, total: Any, precision: Any, *_: Any) -> Any:
+    x, y = _numbers(a), _numbers(b)
+    if a.dtype.scalar.is_fp32() and precision.name == "TF32":
+        x, y = ((np.ascontiguousarray(z).view(np.int32) & -0x2000).view(np.float32) for z in (x, y))
+    return interpreter.TensorHandle(np.matmul(x, y, dtype=total.data.dtype) + total.data, total.dtype.scalar)

@@ -1,0 +1,42 @@
+"""A `Launch` to what Triton compiles. Both launchers compile through here, so they run the same code."""
+
+from importlib import import_module
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from ..launch import Launch, Pointer, Type, Variable, leaves, map_leaves
+
+
+def function_of(launch: Launch) -> Any:
+    module, name = launch.kernel.split(".")
+    return getattr(import_module(f"{__package__}.{module}"), name)
+
+
+def constant(leaf: Any) -> Any:
+    return tl.dtype(leaf.name) if isinstance(leaf, Type) else leaf
+
+
+def compile_launch(launch: Launch, capability: int) -> Any:
+    """Needs neither a GPU nor torch. Types and alignments are given, never guessed from values."""
+    function = triton.JITFunction(function_of(launch).fn, repr=lambda _: launch.name)
+    types = map_leaves(
+        lambda x: x.type if isinstance(x, Pointer | Variable) else "constexpr", launch.arguments
+    )
+    constants, attributes = {}, {}
+    for path, leaf in leaves(launch.arguments):
+        if not isinstance(leaf, Pointer | Variable):
+            constants[path] = constant(leaf)
+        elif leaf.multiple > 1:
+            attributes[path] = [["tt.divisibility", leaf.multiple]]
+    source = ASTSource(function, dict(zip(function.arg_names, types)), constants, attributes)
+    options = {
+        "num_warps": launch.warps,
+        "num_stages": launch.stages,
+        "enable_fp_fusion": True,
+        "sanitize_overflow": False,
+    }
+    return triton.compile(source, GPUTarget("cuda", capability, 32), options)
