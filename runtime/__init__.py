@@ -1,0 +1,1 @@
+"""Runs a plan on a device: buffers, transfers and launches."""

@@ -1,0 +1,82 @@
+"""Compiles kernels side by side in other processes, so that this one never imports Triton."""
+
+import os
+import pickle
+import subprocess
+import sys
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
+from importlib import metadata
+
+from ..planner.errors import DeviceError
+from ..triton_kernels import kernels
+from ..triton_kernels.binary import Binary
+from ..triton_kernels.launch import Launch
+from .kernel_cache import KernelCache
+
+
+@cache
+def triton_version() -> str:
+    try:
+        return metadata.version("triton")
+    except metadata.PackageNotFoundError:
+        raise DeviceError("Triton is not installed; install it, or use --device cpu") from None
+
+
+def triton_release() -> tuple[int, int]:
+    major, minor, *_ = triton_version().split(".")
+    return int(major), int(minor)
+
+
+class Compiler:
+    def __init__(self, capability: int) -> None:
+        self.capability = capability
+        self.cache = KernelCache(triton_version(), capability)
+        self._known: dict[Launch, Future[Binary]] = {}
+        self._threads = ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0))), "compile")
+        self._local = threading.local()
+
+    def binary(self, launch: Launch) -> Future[Binary]:
+        """From memory, from the cache on disk, or compiled in the background."""
+        variant = launch.variant()
+        if variant not in self._known:
+            if cached := self.cache.get(variant):
+                self._known[variant] = Future()
+                self._known[variant].set_result(cached)
+            else:
+                self._known[variant] = self._threads.submit(self._compile, variant, False)
+        return self._known[variant]
+
+    def listed(self, launch: Launch) -> Future[Binary]:
+        """Compiled afresh, with its PTX and SASS."""
+        return self._threads.submit(self._compile, launch.variant(), True)
+
+    def _compile(self, variant: Launch, listings: bool) -> Binary:
+        worker = self._worker()
+        assert worker.stdin and worker.stdout
+        try:
+            worker.stdin.write(pickle.dumps((variant, self.capability, listings)))
+            worker.stdin.flush()
+            reply = pickle.load(worker.stdout)
+        except (EOFError, OSError):
+            reply = f"its process ended with status {worker.wait()}"
+        if not isinstance(reply, Binary):
+            raise DeviceError(f"Triton {triton_version()} could not compile {variant.name}: {reply}")
+        self.cache.put(variant, reply._replace(ptx="", sass=""))
+        return reply
+
+    def _worker(self) -> subprocess.Popen[bytes]:
+        """This thread's process. It ends when this process does, and closes its input."""
+        worker: subprocess.Popen[bytes] | None = getattr(self._local, "worker", None)
+        if worker is None or worker.poll() is not None:
+            paths = os.pathsep.join(map(os.path.abspath, sys.path))
+            worker = self._local.worker = subprocess.Popen(
+                [sys.executable, "-P", "-m", f"{kernels.__name__}.worker"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                env=os.environ | {"PYTHONPATH": paths, "TRITON_INTERPRET": "0"},
+                start_new_session=True,
+            )
+        return worker

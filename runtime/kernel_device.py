@@ -1,0 +1,44 @@
+"""Devices that run a step as launches of our Triton kernels."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+
+from ..planner.contraction import Contraction
+from ..triton_kernels.choice import Choice
+from ..triton_kernels.gpu import Gpu
+from ..triton_kernels.launch import Launch
+from ..triton_kernels.lowering import choose, schedule
+from .device import Device, Routine
+from .tuning import Winners
+
+
+class KernelDevice(Device):
+    def __init__(self, gpu: Gpu) -> None:
+        super().__init__()
+        self.gpu = gpu
+        self.winners = Winners(gpu)
+
+    @abstractmethod
+    def launcher(self, launch: Launch) -> Routine:
+        """A function that starts this launch, given the address in each of its slots."""
+
+    def choice(self, contraction: Contraction, precision: str, scratch: int) -> Choice:
+        tuned = self.winners.get(contraction, precision, scratch)
+        return tuned or choose(contraction, self.gpu, precision, scratch)
+
+    def prepare(self, contraction: Contraction, precision: str, scratch: int) -> Routine:
+        return self.prepare_choice(contraction, self.choice(contraction, precision, scratch))
+
+    def prepare_choice(self, contraction: Contraction, choice: Choice) -> Routine:
+        launches, sizes = schedule(contraction, choice, self.gpu)
+        launchers = [self.launcher(launch) for launch in launches]
+        if len(launchers) == 1 and not sizes:
+            return launchers[0]
+
+        def run(addresses: Sequence[int]) -> None:
+            scratch = [self.allocate(size) for size in sizes]
+            addresses = [*addresses, *(buffer.address for buffer in scratch)]
+            for launcher in launchers:
+                launcher(addresses)
+
+        return run
