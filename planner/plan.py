@@ -52,6 +52,10 @@ class Plan:
         """The most bytes of tensors alive at once. Kernels get scratch from what the limit leaves."""
         return max(x.stage.peak_bytes for x in self.stages)
 
+    def within(self, memory_limit: int) -> "Plan":
+        """The same plan, with its kernels' scratch taken from another limit."""
+        return replace(self, memory_limit=memory_limit)
+
     @property
     def slices(self) -> int:
         return sum(prod(x.stage.counts) for x in self.stages)

@@ -1,6 +1,6 @@
 """Where a device's data comes from and goes to, a block at a time."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from itertools import product
 from math import prod
 from typing import Any, Protocol
@@ -95,9 +95,28 @@ def read_block(source: Source, box: Box) -> Array:
     return as_block(raw, box, source.operand)
 
 
+def blocks(source: Source) -> Iterator[tuple[Box, Array]]:
+    """The whole array, a piece at a time."""
+    for box, _, _ in pieces(whole(source.operand.shape), source.operand):
+        yield box, read_block(source, box)
+
+
 def copy(source: Source, sink: Sink) -> None:
     for piece, _, _ in pieces(whole(sink.operand.shape), sink.operand):
         sink.write(piece, np.ascontiguousarray(read_block(source, piece)).reshape(-1).view(np.uint8))
+
+
+class Derived:
+    """Another source's elements, each passed through a function."""
+
+    def __init__(self, source: Source, dtype: str, function: Callable[[Array], Array]) -> None:
+        self._source, self._function = source, function
+        self.operand = source.operand._replace(dtype=dtype)
+        self.identity: Hashable = object()
+
+    def read(self, box: Box, raw: Bytes) -> None:
+        with np.errstate(all="ignore"):
+            as_block(raw, box, self.operand)[...] = self._function(read_block(self._source, box))
 
 
 class MemoryArray:
@@ -105,15 +124,27 @@ class MemoryArray:
 
     sequential = False
 
-    def __init__(self, array: Array, name: str = "", conjugate: bool = False) -> None:
+    def __init__(self, array: Array, name: str = "") -> None:
         dtype = dtype_name(array.dtype, name or "an operand")
         self.array = array.view(numpy_dtype(dtype)) if array.dtype.kind == "V" else array
         order = () if array.flags.c_contiguous else memory_order(array.strides)
-        self.operand = Operand(array.shape, dtype, name, order, conjugate)
+        self.operand = Operand(array.shape, dtype, name, order)
         self.identity: Hashable = id(array)
 
     def read(self, box: Box, raw: Bytes) -> None:
         np.copyto(as_block(raw, box, self.operand), self.array[index_of(box)])
+
+    def sliced(self, indices: list[range | int]) -> "MemoryArray":
+        """A sub-block. An integer drops its axis."""
+        index = [
+            x
+            if isinstance(x, int)
+            else slice(x.start, x.stop if x.stop >= 0 else None, x.step)
+            if x
+            else slice(0)
+            for x in indices
+        ]
+        return MemoryArray(self.array[(*index, ...)], self.operand.name)
 
     def write(self, box: Box, raw: Bytes) -> None:
         self.array[index_of(box)] = as_block(raw, box, self.operand._replace(order=()))

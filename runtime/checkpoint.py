@@ -41,20 +41,18 @@ def fingerprint(source: Source) -> dict[str, Any]:
     for box in boxes[:1] + boxes[-1:] if status else boxes:
         digest.update(read_block(source, box).tobytes())
     place = [*stamp_of(status), getattr(source, "place", None)] if status else None
-    return {
-        "file": json.loads(json.dumps(place)),
-        "sha256": digest.hexdigest(),
-        "conjugate": operand.conjugate,
-    }
+    return {"file": json.loads(json.dumps(place)), "sha256": digest.hexdigest()}
 
 
 class Checkpoint:
-    def __init__(self, folder: str, inputs: Sequence[Source], precision: str) -> None:
+    def __init__(self, folder: str, network: Network, inputs: Sequence[Source], precision: str) -> None:
         self.folder, self._inputs = Path(folder).absolute(), inputs
         self._file = self.folder / "checkpoint.json"
-        self._job = {"inputs": [fingerprint(source) for source in inputs], "precision": precision}
+        self._network = network
+        options = {"precision": precision, "conjugate": [x.conjugate for x in network.operands]}
+        self._job = {"inputs": [fingerprint(source) for source in inputs], "options": options}
 
-    def saved_plan(self, network: Network) -> Plan | None:
+    def saved_plan(self) -> Plan | None:
         """The plan to resume, or None for a new checkpoint."""
         if not self._file.exists():
             if self.folder.exists() and not all(
@@ -70,8 +68,8 @@ class Checkpoint:
                     f"{self._file} has format version {state['version']!r}, and this release reads {VERSION}; "
                     "upgrade triton-einsum"
                 )
-            plan = saved.from_json(state["plan"], network, f"the checkpoint in {self.folder}")
-            if state["precision"] != self._job["precision"] or len(state["inputs"]) != len(self._inputs):
+            plan = saved.from_json(state["plan"], self._network, f"the checkpoint in {self.folder}")
+            if state["options"] != self._job["options"] or len(state["inputs"]) != len(self._inputs):
                 raise EinsumError(f"the options changed since the checkpoint in {self.folder}; {advice}")
             for source, was, now in zip(self._inputs, state["inputs"], self._job["inputs"]):
                 if was != now:

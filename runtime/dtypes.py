@@ -60,7 +60,7 @@ def result_dtype(names: Iterable[str], wanted: str | None = None, scalars: Itera
             dtype = {"i": "int64", "f": "float64", "c": "complex128"}[kind]
     if wanted and _rank(wanted) < _rank(dtype):
         raise EinsumError(
-            f"cannot compute {dtype} operands as {wanted}, which holds a narrower kind of number"
+            f"cannot compute {dtype} numbers as {wanted}, which would drop part of each; choose another dtype"
         )
     return wanted or dtype
 

@@ -7,7 +7,7 @@ from ..planner.contraction import Contraction
 from ..triton_kernels.choice import Choice
 from ..triton_kernels.gpu import Gpu
 from ..triton_kernels.launch import Launch
-from ..triton_kernels.lowering import choose, schedule
+from ..triton_kernels.lowering import schedule
 from .device import Device, Routine
 from .tuning import Winners
 
@@ -22,12 +22,8 @@ class KernelDevice(Device):
     def launcher(self, launch: Launch) -> Routine:
         """A function that starts this launch, given the address in each of its slots."""
 
-    def choice(self, contraction: Contraction, precision: str, scratch: int) -> Choice:
-        tuned = self.winners.get(contraction, precision, scratch)
-        return tuned or choose(contraction, self.gpu, precision, scratch)
-
     def prepare(self, contraction: Contraction, precision: str, scratch: int) -> Routine:
-        return self.prepare_choice(contraction, self.choice(contraction, precision, scratch))
+        return self.prepare_choice(contraction, self.winners.choose(contraction, precision, scratch))
 
     def prepare_choice(self, contraction: Contraction, choice: Choice) -> Routine:
         launches, sizes = schedule(contraction, choice, self.gpu)

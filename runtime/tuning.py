@@ -14,7 +14,7 @@ from pathlib import Path
 from ..planner.contraction import Contraction
 from ..triton_kernels.choice import Choice
 from ..triton_kernels.gpu import Gpu
-from ..triton_kernels.lowering import candidates
+from ..triton_kernels.lowering import candidates, choose
 from .folders import cache_folder, write_text
 
 VERSION = 1
@@ -43,7 +43,13 @@ class Winners:
             hashlib.sha256(json.dumps([self.gpu, contraction, precision]).encode()).hexdigest()[:32] + ".json"
         )
 
-    def get(self, contraction: Contraction, precision: str, scratch: int) -> Choice | None:
+    def choose(self, contraction: Contraction, precision: str, scratch: int) -> Choice:
+        """The winner if there is one, or else the default."""
+        return self._saved(contraction, precision, scratch) or choose(
+            contraction, self.gpu, precision, scratch
+        )
+
+    def _saved(self, contraction: Contraction, precision: str, scratch: int) -> Choice | None:
         if not self._known or (name := self._name(contraction, precision)) not in self._known:
             return None
         with suppress(OSError, ValueError, KeyError, TypeError):

@@ -29,7 +29,7 @@ class Choice(NamedTuple):
         packed = "".join(name for name, pack in zip("ab", self.pack) if pack)
         notes = [
             "x".join(map(str, sizes)),
-            self.method * (self.kernel == "matmul" and self.method != "native"),
+            self.kernel if self.kernel in ("planes", "tma") else self.method.removeprefix("native"),
             f"split {self.shares}" * (self.shares > 1),
             f"pack {packed}" * bool(packed),
             "relay" * self.relay,

@@ -1,0 +1,89 @@
+import json
+from typing import Any
+
+import click
+
+from ...planner.text import plural, show_bytes
+from ...runtime import kernel_cache
+from ...runtime.compiler import Compiler
+from ...runtime.devices import open_device
+from ...runtime.folders import cache_folder
+from ...runtime.gpu_device import GpuDevice
+from ...runtime.tuning import tuned_folder
+from .. import options
+from ..errors import printable
+from ..job import plan_for
+from ..precompiling import launches_of, target_gpu
+from ..shapes import job_of_shapes
+
+
+@click.group("cache", invoke_without_command=True, short_help="Show, clear or pre-warm the kernel cache.")
+@click.pass_context
+def command(context: click.Context) -> None:
+    """Show, clear or pre-warm the cache of compiled kernels. With no command, show it.
+
+    EINSUM_CACHE_DIR moves the cache, and EINSUM_CACHE_SIZE bounds it.
+
+    \b
+    Examples:
+      einsum cache warm 'ij,jk->ik' 2048x2048:float16 2048x2048:float16
+      einsum cache show
+      einsum cache clear
+    """
+    if context.invoked_subcommand is None:
+        context.invoke(show)
+
+
+@command.command()
+@options.json_option
+def show(as_json: bool) -> None:
+    """Show where the cache is and what it holds."""
+    entries = kernel_cache.entries()
+    size, limit = sum(status.st_size for _, status in entries), kernel_cache.size_limit()
+    tuned, folder = len(list(tuned_folder().glob("*.json"))), str(cache_folder())
+    if as_json:
+        click.echo(
+            json.dumps(
+                {"folder": folder, "kernels": len(entries), "bytes": size, "limit": limit, "tuned": tuned}
+            )
+        )
+    else:
+        click.echo(
+            f"{printable(folder)}: {plural(len(entries), 'kernel')}, {show_bytes(size)} of {show_bytes(limit)}; {plural(tuned, 'tuned step')}"
+        )
+
+
+@command.command()
+@click.option("--tuned", is_flag=True, help="Also forget what `einsum profile --tune` found.")
+def clear(tuned: bool) -> None:
+    """Remove the compiled kernels."""
+    paths = [path for path, _ in kernel_cache.entries()] + (
+        list(tuned_folder().glob("*.json")) if tuned else []
+    )
+    for path in paths:
+        path.unlink(missing_ok=True)
+    click.echo(f"removed {plural(len(paths), 'file')}")
+
+
+@command.command()
+@options.equation_options("OPERAND")
+@options.sum_options
+@options.device_options
+@options.gpu_option("Compile for this GPU.  [default: the device's, or else sm_90]")
+@options.precision_option
+@options.search_options
+@options.path_option
+@options.limit_option
+def warm(device: str, launcher: str, gpu: str | None, precision: str, **given: Any) -> None:
+    """Compile the kernels that EQUATION needs for these files or shapes. No GPU is needed."""
+    opened = open_device("cpu" if gpu else device, launcher).device
+    target = target_gpu(gpu, opened)
+    with job_of_shapes(options.request_from(given)) as job:
+        free = opened.default_limit() if isinstance(opened, GpuDevice) else None
+        plan = plan_for(job.network, options.planning_from(given), free)
+    compiler, launches = Compiler(target.capability), launches_of(plan, target, precision)
+    for compiled in [compiler.binary(launch) for launch in launches]:
+        compiled.result()
+    if not all(compiler.cache.get(launch.variant()) for launch in launches):
+        raise OSError(f"the kernels compiled, but {cache_folder()} is read-only, full or bounded too tightly")
+    click.echo(f"{plural(len(launches), 'kernel')} cached for sm_{target.capability}")

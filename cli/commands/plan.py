@@ -1,0 +1,58 @@
+import json
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ...planner import saved
+from ...runtime.description import describe
+from ...triton_kernels.gpu import DESCRIBED
+from .. import options, tree
+from ..files.outputs import check_writable, written
+from ..job import plan_for
+from ..pictures import check_picture, save_picture
+from ..shapes import job_of_shapes
+from ..tables import plan_table
+
+
+@click.command("plan", short_help="Show the steps, cost and memory of an einsum without running it.")
+@options.equation_options("OPERAND")
+@options.sum_options
+@options.search_options
+@options.path_option
+@options.limit_option
+@options.precision_option
+@options.gpu_option("The GPU whose kernels are shown.  [default: sm_90]")
+@options.json_option
+@click.option("--save", type=options.FILE, help="Save the plan for `einsum run --plan`.")
+@click.option("--image", type=options.FILE, help="Draw the contraction tree as .png, .svg or .pdf.")
+def command(
+    gpu: str | None, precision: str, as_json: bool, save: str | None, image: str | None, **given: Any
+) -> None:
+    """Plan EQUATION from file headers or bare shapes. No element is read and no GPU is needed.
+
+    An OPERAND is an input of `einsum run`, or a shape: 64x128, 64x128:float16, 64 or scalar.
+
+    \b
+    Examples:
+      einsum plan 'ab,bc,cd->ad' 1000x50 50x1000 1000x20
+      einsum plan 'pqrs,pi,qj,rk,sl->ijkl' 400x400x400x400 400x400 400x400 400x400 400x400 --memory-limit 8GiB
+      einsum plan 'bij,bjk,kl->bil' a.npy b.npy c.npy --save plan.json
+    """
+    if save:
+        check_writable(save)
+    if image:
+        check_picture(image)
+    with job_of_shapes(options.request_from(given)) as job:
+        plan = plan_for(job.network, options.planning_from(given))
+    description = describe(plan, DESCRIBED[gpu or "sm_90"], precision)
+    if save:
+        with written(save) as path:
+            Path(path).write_text(json.dumps(saved.to_json(plan)) + "\n")
+    if image:
+        save_picture(image, partial(tree.draw, plan))
+    if as_json:
+        click.echo(json.dumps(description))
+    else:
+        click.echo(plan_table(description) + (f"\n\n{tree.as_text(plan)}" if len(plan.pairs) > 1 else ""))

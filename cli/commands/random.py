@@ -1,0 +1,53 @@
+import click
+import numpy as np
+
+from ...planner.dtypes import itemsize
+from ...planner.errors import EinsumError
+from ...planner.text import plural
+from ...runtime.arrays import pieces, whole
+from ...runtime.samples import random_values
+from .. import options
+from ..files.names import parse_shape
+from ..files.outputs import Destination
+from ..files.workspace import Workspace
+from ..job import SHAPE_DTYPE
+
+
+@click.command("random", short_help="Write seeded random arrays of given shapes.")
+@click.argument("shapes", nargs=-1, required=True, metavar="SHAPE...")
+@click.option(
+    "-o", "--output", "outputs", type=options.FILE, multiple=True, help="One for each shape, in order."
+)
+@options.dtype_option(f"For shapes that name none.  [default: {SHAPE_DTYPE}]", SHAPE_DTYPE)
+@click.option("--seed", type=click.IntRange(0), default=0, show_default=True)
+def command(shapes: tuple[str, ...], outputs: tuple[str, ...], dtype: str, seed: int) -> None:
+    """Write an array for each SHAPE: 64x128, 64x128:float16, 64 or scalar.
+
+    Floats are standard normal, and integers run from -9 (or 0) to 9. An array depends on the seed and on
+    its place among the shapes. With no -o, the arrays follow each other on standard output.
+
+    \b
+    Examples:
+      einsum random 8x64x32 8x32x16 16x4 -o a.npy -o b.npy -o c.npy
+      einsum random 3x4 4x2 --seed 7 | einsum 'ij,jk->ik' - -
+    """
+    if outputs and len(outputs) != len(shapes):
+        raise EinsumError(
+            f"{plural(len(shapes), 'shape')} but {plural(len(outputs), 'output')}; give one -o for each"
+        )
+    operands = []
+    for text in shapes:
+        if (operand := parse_shape(text, dtype)) is None:
+            raise EinsumError(f"{text!r} is not a shape; write it like 64x128, 64x128:float16, 64 or scalar")
+        operands.append(operand)
+    destinations = [Destination(name) for name in outputs or [None] * len(shapes)]
+    for place, (operand, destination) in enumerate(zip(operands, destinations)):
+        rng = np.random.default_rng([seed, place])
+        with (
+            Workspace(destination.folder) as workspace,
+            destination.receiving(operand, workspace, False) as sink,
+        ):
+            for box, _, size in pieces(whole(operand.shape), operand):
+                sink.write(
+                    box, random_values(rng, size // itemsize(operand.dtype), operand.dtype).view(np.uint8)
+                )

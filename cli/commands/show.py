@@ -1,0 +1,28 @@
+import json
+
+import click
+
+from .. import options
+from ..files.inputs import Inputs
+from ..files.workspace import Workspace
+from ..summary import facts, print_summary
+
+
+@click.command("show", short_help="Show an array's shape, dtype, range and corners.")
+@click.argument("names", nargs=-1, required=True, type=options.FILE, metavar="INPUT...")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object for each array.")
+def command(names: tuple[str, ...], as_json: bool) -> None:
+    """Show each INPUT: shape, dtype, order, range, NaN count and a preview. An .npz shows every member.
+
+    \b
+    Examples:
+      einsum show a.npy
+      einsum show 'a.npy[0,:4]' --json
+    """
+    with Workspace() as workspace, Inputs(workspace) as inputs:
+        for name in (member for name in names for member in inputs.all_members(name) or [name]):
+            source = inputs.open(name)
+            if as_json:
+                click.echo(json.dumps(facts(source)))
+            else:
+                print_summary(source)

@@ -1,0 +1,1 @@
+"""Array files: from the names that users give to sources and sinks."""

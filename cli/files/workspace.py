@@ -1,0 +1,25 @@
+"""A folder for a job's temporary arrays, made only if there are any."""
+
+import os
+import shutil
+from itertools import count
+
+
+class Workspace:
+    def __init__(self, parent: str | None = None) -> None:
+        """Beside the output, where there is room for arrays and where a cluster's workers can see them."""
+        self._parent, self._folder, self._numbers = parent, "", count()
+
+    def path(self) -> str:
+        if not self._folder:
+            import tempfile
+
+            self._folder = os.path.abspath(tempfile.mkdtemp(".partial", ".einsum-", self._parent))
+        return os.path.join(self._folder, f"{next(self._numbers)}.npy")
+
+    def __enter__(self) -> "Workspace":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._folder:
+            shutil.rmtree(self._folder, ignore_errors=True)

@@ -1,0 +1,90 @@
+"""The command group, and how the process ends."""
+
+import os
+import signal
+import sys
+from contextlib import suppress
+from importlib import import_module
+from typing import NoReturn
+
+import click
+
+from .. import __version__
+from .errors import EXPECTED, describe, exit_code, printable
+
+COMMANDS = (
+    "run",
+    "plan",
+    "profile",
+    "batch",
+    "grad",
+    "show",
+    "diff",
+    "random",
+    "cache",
+    "doctor",
+    "completion",
+)
+
+
+class Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return import_module(f"{__package__}.commands.{cmd_name}").command if cmd_name in COMMANDS else None
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if args and args[0] not in (*COMMANDS, "-h", "--help", "--version"):
+            args = ["run", *args]
+        # An equation may start with its arrow, and is no option then.
+        return super().parse_args(ctx, [f" {arg}" if arg.startswith("->") else arg for arg in args])
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(__version__, message="einsum %(version)s")
+def einsum() -> None:
+    """Run any einsum on array files, on the GPU. `run` is the default command.
+
+    \b
+    Examples:
+      einsum random 8x64x32 8x32x16 16x4 -o a.npy -o b.npy -o c.npy
+      einsum 'bij,bjk,kl->bil' a.npy b.npy c.npy -o out.npy
+      einsum 'bij->bji' a.npy | einsum 'bji,bjk->ik' - b.npy
+      einsum plan 'ab,bc,cd->ad' 1000x50 50x1000 1000x20
+    """
+
+
+def _terminate(number: int, _: object) -> NoReturn:
+    raise SystemExit(128 + number)
+
+
+def _run() -> int:
+    try:
+        code = einsum.main(prog_name="einsum", standalone_mode=False)
+        sys.stdout.flush()
+        return code or 0
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        return error.exit_code
+    except click.ClickException as error:
+        click.echo(f"einsum: {printable(' '.join(error.format_message().split()))}", err=True)
+        return error.exit_code
+    except (click.Abort, KeyboardInterrupt):
+        return 128 + signal.SIGINT
+    except SystemExit as error:  # a signal, a closed pipe or a shell completion
+        return int(error.code or 0)
+    except EXPECTED as error:
+        click.echo(f"einsum: {describe(error)}", err=True)
+        return exit_code(error)
+
+
+def main() -> NoReturn:
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:  # under nohup it stays ignored
+            signal.signal(number, _terminate)  # so that partial files are removed
+    code = _run()
+    with suppress(OSError):
+        sys.stdout.flush()
+    # Taking down the interpreter and the GPU's context in order would take longer than many jobs do.
+    os._exit(code)
