@@ -55,6 +55,14 @@ def einsum() -> None:
     """
 
 
+def _misspelling(arguments: list[str]) -> str:
+    """A mistyped command is taken for an equation, so a refusal may be about the wrong thing."""
+    from difflib import get_close_matches
+
+    close = get_close_matches(arguments[0], COMMANDS, 1, 0.75) if arguments else []
+    return f" (did you mean `einsum {close[0]}`?)" if close and close[0] != arguments[0] else ""
+
+
 def _terminate(number: int, _: object) -> NoReturn:
     raise SystemExit(128 + number)
 
@@ -72,10 +80,12 @@ def _run() -> int:
         return error.exit_code
     except (click.Abort, KeyboardInterrupt):
         return 128 + signal.SIGINT
-    except SystemExit as error:  # a signal, a closed pipe or a shell completion
-        return int(error.code or 0)
+    except SystemExit as error:  # from a signal or a shell completion, or from click for a closed pipe
+        return 128 + signal.SIGPIPE if isinstance(error.__context__, BrokenPipeError) else int(error.code or 0)
+    except BrokenPipeError:
+        return 128 + signal.SIGPIPE
     except EXPECTED as error:
-        click.echo(f"einsum: {describe(error)}", err=True)
+        click.echo(f"einsum: {describe(error)}{_misspelling(sys.argv[1:])}", err=True)
         return exit_code(error)
 
 

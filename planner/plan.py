@@ -77,21 +77,25 @@ def make_plan(network: Network, options: Options) -> Plan:
     if limit is None or whole.peak_bytes <= limit:
         return whole
 
-    orders = [pairs]
-    if options.pairs is None:
-        orders += [other for other in _slicing_orders(network, options, limit) if other != pairs]
+    small = len(network.operands) <= EXACT_OPERANDS
     tolerated = _TOLERATED_OVERHEAD * _seconds(whole.stages)
-    plans: list[Plan] = []
-    for spill in (False, True) if options.spill and len(network.operands) <= EXACT_OPERANDS else (False,):
-        for order in orders:
-            stages = _Fitter(Tree(network, order), limit, spill).fit(2 * len(order))
-            plans.append(Plan(network, tuple(order), stages, limit))
-            if plans[-1].peak_bytes <= limit and _seconds(stages) <= tolerated:
-                return plans[-1]
-    fitting = [plan for plan in plans if plan.peak_bytes <= limit]
-    if not fitting:
+
+    def fitted(order: Pairs, spill: bool) -> Plan:
+        return Plan(network, tuple(order), _Fitter(Tree(network, order), limit, spill).fit(2 * len(order)), limit)
+
+    def rank(plan: Plan) -> tuple[bool, float]:
+        return plan.peak_bytes > limit, _seconds(plan.stages)
+
+    plans = [fitted(pairs, spill=False)]
+    if options.pairs is None and (small or rank(plans[0]) > (False, tolerated)):
+        plans += [fitted(x, spill=False) for x in _slicing_orders(network, options, limit) if x != pairs]
+    if options.spill and small and min(map(rank, plans)) > (False, tolerated):
+        plans += [fitted(list(plan.pairs), spill=True) for plan in plans]
+    best = min(plans, key=rank)
+    if best.peak_bytes > limit:
+        # The first order does not depend on the limit, so its least peak will be met if it is asked for.
         raise TooLarge(plans[0].peak_bytes, limit)
-    return min(fitting, key=lambda plan: _seconds(plan.stages))
+    return best
 
 
 def spread(plan: Plan, slices: int) -> Plan:

@@ -20,6 +20,7 @@ _HEADROOM = 0.8  # of the limit, so that kernels have room to pack their operand
 # One plan serves every device, so arithmetic is priced halfway, in ratio, between a GPU's and a CPU's.
 _SLOWDOWN = 30
 _STEP_SECONDS = 3e-5
+_TASK_SECONDS = 1e-3  # less than this is not worth sending to a worker
 _FILE_BYTES_PER_SECOND = 2e9
 _FILE_CALL_SECONDS = 4e-6
 
@@ -90,7 +91,8 @@ class Slicer:
         """Slice further, for so many workers to share, while that adds less work than it shares out."""
         seconds = estimate_seconds(stage)
         for smaller in self._ever_smaller(stage):
-            if prod(stage.counts) >= slices or estimate_seconds(smaller) > 2 * seconds:
+            enough = prod(stage.counts) >= min(slices, seconds / _TASK_SECONDS)
+            if enough or estimate_seconds(smaller) > 2 * seconds:
                 break
             if limit is None or smaller.peak_bytes <= limit:
                 stage = smaller

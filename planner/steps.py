@@ -217,7 +217,9 @@ class _Builder:
         run: list[int] = []
         while len(run) < len(suited) and self.size(run) < _RUN:
             run.append(suited[-1 - len(run)])
-        return tuple(suited if set(run) <= set(left) or set(run) <= set(right) else natural)
+        # The smaller operand can be packed in any order, but the larger is best read as it lies.
+        coalesced = set(run) <= set(right) or (set(run) <= set(left) and run[0] == left[-1])
+        return tuple(suited if coalesced else natural)
 
     def close(self, total: int, result: Node) -> list[Step]:
         """Scale, add, cast, and spread over the output's axes."""

@@ -12,6 +12,7 @@ from .arrays import Array
 from .device import Routine
 from .dtypes import numpy_dtype
 
+_CHAIN = 256
 _USEFUL_SIDE = 48  # a matrix side at which BLAS is efficient enough not to copy for a longer one
 
 
@@ -180,15 +181,28 @@ def _matmul(contraction: Contraction, work: str) -> tuple[_Product, list[Strided
         if out is None:
             order = looped + sides[0] + sides[1] + terms
             shape = [1 if mode in summed else contraction.extents[mode] for mode in order]
-            out = np.matmul(a, b).reshape(shape).transpose(np.argsort(order))
+            out = _multiply(a, b, None).reshape(shape).transpose(np.argsort(order))
         else:
-            np.matmul(a, b, out=matrices(out, sides[0], sides[1]))
+            _multiply(a, b, matrices(out, sides[0], sides[1]))
         for side, factor in zip(factor_sides, arrays[2:]):
             if side is None:
                 np.multiply(out, factor, out=out, dtype=dtype, casting="unsafe")
         return out
 
     return product, copied, is_matrix(output, sides[0], sides[1])
+
+
+def _multiply(a: Array, b: Array, out: Array | None) -> Array:
+    """A matrix-vector product along a strided sum adds its terms one by one, so float32 does it in parts."""
+    parts = a.shape[-1] // _CHAIN
+    strided = any(stride != a.itemsize for stride in (a.strides[-1], b.strides[-2]))
+    if parts < 4 or min(a.shape[-2], b.shape[-1]) > 1 or not strided or a.dtype.char not in "fF":
+        return np.asarray(np.matmul(a, b, out=out))
+    cut = parts * _CHAIN
+    left = a[..., :cut].reshape(*a.shape[:-1], parts, _CHAIN).swapaxes(-2, -3)
+    right = b[..., :cut, :].reshape(*b.shape[:-2], parts, _CHAIN, b.shape[-1])
+    total = np.matmul(left, right).sum(-3, double(a.dtype.name))
+    return np.asarray(np.add(total, a[..., cut:] @ b[..., cut:, :], out=out, casting="same_kind"), a.dtype)
 
 
 def _has_unit(modes: Sequence[int], *tensors: Strided) -> int:

@@ -9,11 +9,14 @@ from ..planner.network import labels_of
 from ..planner.plan import Plan, assemble
 from ..planner.stage import Stage
 from ..planner.steps import Step
+from ..triton_kernels.choice import Choice
 from ..triton_kernels.gpu import Gpu
 from ..triton_kernels.lowering import choose, schedule
 from .program import contractions
 
-MATMULS = ("matmul", "planes", "tma")
+
+def family_of(choice: Choice) -> str:
+    return "matmul" if choice.kernel in ("planes", "tma") else choice.kernel
 
 
 def _flops(points: int, operands: int, summed: bool, dtype: str) -> int:
@@ -111,8 +114,7 @@ def _kernel(step: Contraction, gpu: Gpu, precision: str, room: int) -> tuple[str
     if 0 in step.extents or prod(step.extents) >= 2**63:
         return "none", "", 0
     choice = choose(step, gpu, precision, room)
-    family = "matmul" if choice.kernel in MATMULS else choice.kernel
-    return family, str(choice), sum(schedule(step, choice, gpu).scratch)
+    return family_of(choice), str(choice), sum(schedule(step, choice, gpu).scratch)
 
 
 def _stage(stage: Stage) -> dict[str, Any]:

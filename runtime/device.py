@@ -2,8 +2,9 @@
 
 import time
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..planner.contraction import Contraction
@@ -95,7 +96,9 @@ class Device(ABC):
             self.upload(source, piece, buffer, offset, count, fence)
             report(count)
 
-        return buffer, self._start("read", move, [[x] for x in pieces(box, source.operand)], size)
+        return buffer, self._start(
+            "read", [deque([partial(move, *x)]) for x in pieces(box, source.operand)], size
+        )
 
     def store(self, buffer: Buffer, sink: Sink, box: Box, report: Report) -> Transfer:
         fence = self.fence()
@@ -104,23 +107,23 @@ class Device(ABC):
             self.download(sink, piece, buffer, offset, count, fence)
             report(count)
 
-        parts = list(pieces(box, sink.operand))
-        tasks = [parts] if sink.sequential else [[x] for x in parts]
-        return self._start("write", move, tasks, box_bytes(box, sink.operand.dtype))
+        moves = [partial(move, *x) for x in pieces(box, sink.operand)]
+        tasks = [deque(moves)] if sink.sequential else [deque([x]) for x in moves]
+        return self._start("write", tasks, box_bytes(box, sink.operand.dtype))
 
-    def _start(
-        self, direction: str, move: Callable[[Box, int, int], None], tasks: list[list[Any]], size: int
-    ) -> Transfer:
-        def run(task: list[Any]) -> None:
-            for piece in task:
-                move(*piece)
-
+    def _start(self, direction: str, tasks: list[deque[partial[None]]], size: int) -> Transfer:
         if size <= self.inline_bytes:
             for task in tasks:
-                run(task)
+                _drain(task)
             return []
         if direction not in self._pools:
             from concurrent.futures import ThreadPoolExecutor
 
             self._pools[direction] = ThreadPoolExecutor(self.lanes, direction)
-        return [self._pools[direction].submit(run, task) for task in tasks]
+        return [self._pools[direction].submit(_drain, task) for task in tasks]
+
+
+def _drain(task: deque[partial[None]]) -> None:
+    """Each move is dropped as it ends, so that a finished transfer holds no buffer even for a moment."""
+    while task:
+        task.popleft()()

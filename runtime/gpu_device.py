@@ -3,10 +3,12 @@
 import time
 from abc import abstractmethod
 from collections.abc import Callable
+from functools import cached_property
 
 from ..planner.contraction import Contraction, Strided
 from ..planner.errors import DeviceError
 from ..triton_kernels.gpu import OLDEST_CAPABILITY, Gpu
+from .compiler import Compiler
 from .kernel_device import KernelDevice
 
 _FLUSH_BYTES = 256 << 20  # several times any GPU's L2
@@ -28,6 +30,10 @@ class GpuDevice(KernelDevice):
 
     def __str__(self) -> str:
         return f"{self.name} ({self.gpu.name}, {self.launcher_name} launcher)"
+
+    @cached_property
+    def compiler(self) -> Compiler:
+        return Compiler(self.gpu.capability)
 
     @abstractmethod
     def elapsed(self, work: Callable[[], object]) -> float:

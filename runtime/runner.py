@@ -1,6 +1,7 @@
 """Runs one stage's slices in order, loading the next while it computes this one."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from ..planner.network import Operand
@@ -46,7 +47,8 @@ class Runner:
     ) -> None:
         self.bound, self.stage, self.device = bound, bound.stage, bound.device
         self.inputs, self.monitor = inputs, monitor
-        self._load = load or (lambda source, box: self.device.load(source, box, monitor.moved))
+        # No reference to `self`, which would keep the buffers until the next garbage collection.
+        self._load = load or partial(bound.device.load, report=monitor.moved)
         closing = {node for step in self.stage.steps.closing for node in step.reads}
         self._body_inputs = [node for node in self.stage.used_inputs if node not in closing]
         self._closing_inputs = [node for node in self.stage.used_inputs if node in closing]

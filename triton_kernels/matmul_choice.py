@@ -171,7 +171,7 @@ class _Model:
         plain = all(not side.factors and side.tensor.dtype == "float32" for side in self.sides)
         if product.compute != "float32" or not (plain and gpu.fast_tf32) or self.k > _LONGEST_PLANES_SUM:
             return
-        tile = fitted(PLANES.tile, 4, 4, "split3", gpu)
+        tile = fitted(PLANES.tile, 4, 4, "planes", gpu)
         if tile is None or min(self.m, self.n, self.k) < 128:
             return
         packed = [2 * self.packed_bytes(i, "float16") for i in (0, 1)]

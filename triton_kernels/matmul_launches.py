@@ -14,7 +14,6 @@ from .summing import combine, zero_padding
 from .transposing import Twist, transpose
 from .views import (
     PADDING,
-    PAIR,
     PAIR_OUT,
     SHARE,
     Builder,
@@ -176,10 +175,11 @@ class _Lowering:
         strides = dense_strides(builder.extents, _modes(orders.k))
         strides |= {mode: s * pitch for mode, s in dense_strides(builder.extents, _modes(outer)).items()}
         packed = builder.scratch(dtype, strides, planes * rows * pitch)
-        source, target, twists = _twists(side, packed)
-        modes = [mode for mode in target.strides if not (side.crossed and mode == PAIR_OUT)]
+        modes = [mode for mode in strides if not (side.crossed and mode == PAIR_OUT)]
         layers = peaks and (peaks, rows * pitch)
-        transpose(builder, source, target, modes, twists, pitch * side.crossed, layers, name="pack")
+        transpose(
+            builder, side.tensor, packed, modes, _twists(side), pitch * side.crossed, layers, name="pack"
+        )
         if pitch > self.k:
             zero_padding(builder, packed, planes * rows, self.k, pitch, self.gpu)
         builder.extents[PADDING] = pitch
@@ -232,15 +232,8 @@ def _digits(free: Free, side: int) -> tuple[list[int], list[int]]:
     return digits, [0, *(1 + loaded.index(part) for part in stored)]
 
 
-def _twists(side: Side, packed: Tensor) -> tuple[Tensor, Tensor, list[Twist]]:
-    """The source, the target and the twists that write out what a side's view would compute."""
+def _twists(side: Side) -> list[Twist]:
+    """What writes out the numbers that a side's view would compute."""
     if side.crossed:
-        rows = [Twist(bool(d), bool(side.signs >> 2 * d & 1), bool(side.signs >> 2 * d & 2)) for d in (0, 1)]
-        return side.tensor, packed, rows
-    if not side.signs:
-        return side.tensor, packed, []
-    source, target = (
-        x._replace(strides={PAIR if mode == PAIR_OUT else mode: s for mode, s in x.strides.items()})
-        for x in (side.tensor, packed)
-    )
-    return source, target, [Twist(negate_second=True)]
+        return [Twist(bool(d), bool(side.signs >> 2 * d & 1), bool(side.signs >> 2 * d & 2)) for d in (0, 1)]
+    return [Twist(negate_second=True)] * bool(side.signs)

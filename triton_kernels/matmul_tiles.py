@@ -85,11 +85,13 @@ def rated_tiles(compute: str, method: str, n: int, k: int) -> Iterator[Rated]:
         yield rated._replace(tile=tile._replace(k=depth, stages=1 if k <= depth else tile.stages))
 
 
-def shared_bytes(tile: Tile, row_bytes: int, column_bytes: int, method: str) -> int:
+def shared_bytes(tile: Tile, row_bytes: int, column_bytes: int, method: str, gpu: Gpu) -> int:
     """A bound on a block's shared memory, given the bytes that each side loads for one element."""
     stages = tile.stages * tile.k * (tile.m * row_bytes + tile.n * column_bytes)
     if method == "split3":  # the columns' two halves go back to shared memory, in place of a stage
         stages += tile.k * max(0, 8 * tile.n - tile.m * row_bytes - tile.n * column_bytes)
+    if method == "planes" and gpu.capability >= 100:  # Blackwell keeps one more stage in flight
+        stages += stages // tile.stages
     if method == "tma":  # the output tile leaves from shared memory while the next is loaded
         stages += 2 * tile.m * tile.n
     return stages + 1024
@@ -97,7 +99,7 @@ def shared_bytes(tile: Tile, row_bytes: int, column_bytes: int, method: str) -> 
 
 def fitted(tile: Tile, row_bytes: int, column_bytes: int, method: str, gpu: Gpu) -> Tile | None:
     """The tile, made shallower if that is needed to fit the device's shared memory."""
-    while shared_bytes(tile, row_bytes, column_bytes, method) > gpu.shared_bytes:
+    while shared_bytes(tile, row_bytes, column_bytes, method, gpu) > gpu.shared_bytes:
         if tile.k == 16:
             return None
         tile = tile._replace(k=tile.k // 2)

@@ -7,7 +7,7 @@ from ..planner.contraction import Contraction
 from ..planner.dtypes import is_complex, itemsize
 from .choice import Choice, Tile
 from .launch import Launch, Mode, Type, Variable, View, variable
-from .views import PAIR, Builder, Order, Tensor, ceil_div, power_of_two, scalars, size_of, view
+from .views import PAIR, PAIR_OUT, Builder, Order, Tensor, ceil_div, power_of_two, scalars, size_of, view
 
 _RUN = 32  # elements that a tile should hold contiguously on each side
 _BITS = {1: "int8", 2: "int16", 4: "int32", 8: "int64"}
@@ -78,7 +78,7 @@ def _groups(
 
     by_source, by_target = source.fastest_first(modes), target.fastest_first(modes)
     read, written = leading([], by_source, _RUN), leading([], by_target, _RUN)
-    z = [PAIR] if paired else [mode for mode in read if mode in written]
+    z = [mode for mode in read if (mode in (PAIR, PAIR_OUT) if paired else mode in written)]
     x = [mode for mode in read if mode not in z]
     y = [mode for mode in written if mode not in z + x]
     # Longer axes waste less of their last tile.

@@ -15,7 +15,7 @@ from ...triton_kernels.binary import Binary
 from ...triton_kernels.gpu import Gpu
 from ...triton_kernels.launch import Launch
 from ..arrays import PIECE_BYTES, Bytes, Sink, Source
-from ..compiler import Compiler, triton_release
+from ..compiler import triton_release
 from ..device import Buffer, Routine
 from ..gpu_device import GpuDevice
 from .calls import call, cu
@@ -50,7 +50,6 @@ class DriverDevice(GpuDevice):
         super().__init__(index, Gpu(name, 10 * major + minor, multiprocessors, shared, triton_release()))
         self._context = call(cu.cuDevicePrimaryCtxRetain, device)
         self._pool = Pool()
-        self._compiler = Compiler(self.gpu.capability)
         self._compiling: list[Future[Binary]] = []
         self._function = cache(load_function)
         self._events: deque[Any] = deque()
@@ -72,7 +71,7 @@ class DriverDevice(GpuDevice):
         self._pool.limit_to(size)
 
     def launcher(self, launch: Launch) -> Routine:
-        compiled = self._compiler.binary(launch)
+        compiled = self.compiler.binary(launch)
         self._compiling.append(compiled)
 
         @cache
@@ -85,9 +84,9 @@ class DriverDevice(GpuDevice):
         return run
 
     def finish_compiling(self) -> None:
-        compiling, self._compiling = self._compiling, []
-        for compiled in compiling:
-            compiled.result()
+        """A kernel that failed to compile says so when it is launched, to the job that needs it."""
+        while self._compiling:
+            self._compiling.pop().exception()
 
     def synchronize(self) -> None:
         self._enter()

@@ -16,9 +16,9 @@ def place(block: tl.tensor, tiling: tl.tuple) -> tl.tuple:
     """A block's batch, and its tile's row and column."""
     batch = block // (tiling.tiles_m * tiling.tiles_n)
     tile = block % (tiling.tiles_m * tiling.tiles_n)
-    first = tile // (BAND * tiling.tiles_n) * BAND
+    first = tile // (tiling.tiles_n * BAND) * BAND
     rows = tl.minimum(tiling.tiles_m - first, BAND)
-    within = tile % (BAND * tiling.tiles_n)
+    within = tile % (tiling.tiles_n * BAND)
     return batch, first + within % rows, within // rows
 
 

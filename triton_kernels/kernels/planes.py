@@ -27,7 +27,7 @@ def power_of_two(exponent: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def split_planes(values: tl.tensor, peaks: tl.tensor) -> tl.tuple:
-    scaled = values * power_of_two(UNSCALED - tl.maximum(peaks, LOWEST_PEAK))
+    scaled = values * power_of_two(-tl.maximum(peaks, LOWEST_PEAK) + UNSCALED)
     high = scaled.to(tl.float16)
     return high, (scaled - high.to(tl.float32)).to(tl.float16)
 

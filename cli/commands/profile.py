@@ -1,0 +1,92 @@
+import json
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ...planner.errors import EinsumError
+from ...planner.text import plural, show_bytes
+from ...runtime.devices import open_device
+from ...runtime.kernel_device import KernelDevice
+from ...runtime.monitor import Monitor
+from ...runtime.profiler import Profiler
+from .. import options, profile_views, profiling
+from ..files.outputs import check_writable, written
+from ..job import plan_for
+from ..pictures import check_picture, save_picture
+from ..precompiling import target_gpu
+from ..progress import note, process_age
+from ..shapes import job_of_shapes
+
+
+@click.command(
+    "profile", short_help="Time each step against the device's ceilings, and against other libraries."
+)
+@options.equation_options("OPERAND")
+@options.device_options
+@options.precision_option
+@options.search_options
+@options.path_option
+@click.option(
+    "--against", type=click.Choice(["torch", "numpy", "cupy"]), multiple=True, help="Also time this library."
+)
+@click.option(
+    "--repeats", type=click.IntRange(1), default=9, show_default=True, help="Timed runs of each step."
+)
+@click.option(
+    "--tune", is_flag=True, help="Search tiles for these shapes, and keep the winners for this GPU."
+)
+@options.json_option
+@click.option("--trace", type=options.FILE, help="Write a trace for Perfetto.")
+@click.option("--plot", type=options.FILE, help="Draw a roofline as .png, .svg or .pdf.")
+@click.option(
+    "--emit", type=options.FILE, metavar="DIR", help="Write each kernel's PTX and SASS. Needs no GPU."
+)
+@options.gpu_option("The GPU that --emit compiles for.  [default: the device's, or else sm_90]")
+def command(**given: Any) -> None:
+    """Time EQUATION's steps on files, or on random data of bare shapes such as 64x128:float16.
+
+    \b
+    Examples:
+      einsum profile 'bij,bjk->bik' 16x512x512 16x512x512 --against torch
+      einsum profile 'ij,jk->ik' 1024x1024:float16 1024x1024:float16 --emit kernels --plot roofline.png
+    """
+    request, precision = options.request_from(given), given["precision"]
+    if given["trace"]:
+        check_writable(given["trace"])
+    if given["plot"]:
+        check_picture(given["plot"])
+    with job_of_shapes(request, headers_only=False) as job:
+        device, remark = open_device(given["device"], given["launcher"])
+        if given["tune"] and not isinstance(device, KernelDevice):
+            raise EinsumError("--tune searches a GPU's tiles, and the CPU has none; leave it out")
+        monitor = Monitor(exact=True)
+        monitor.seconds["start"] = process_age()
+        with monitor.phase("plan"):
+            plan = plan_for(job.network, options.planning_from(given)).within(device.default_limit())
+        if plan.peak_bytes > device.default_limit():
+            raise EinsumError(
+                f"profiling needs all of the job's {show_bytes(plan.peak_bytes)} on the device, which has "
+                f"{show_bytes(device.default_limit())} free; profile smaller shapes, or use `einsum run -v`"
+            )
+        if remark:
+            note(remark)
+        if device.name == "cpu":
+            note("these are the times of NumPy on the CPU, not of the kernels")
+        profiling.run_once(job, plan, device, precision, monitor)
+        profiler = Profiler(device, precision, given["repeats"])
+        report = profiling.report(request, job, plan, profiler, given["against"], given["tune"])
+    report["phases"] = monitor.seconds
+    if given["emit"]:
+        gpu = target_gpu(given["gpu"], device)
+        report["emitted"] = profiling.emit(plan, gpu, precision, given["emit"])
+        note(
+            f"wrote {plural(len(report['emitted']) // 2, 'kernel')} for sm_{gpu.capability} to {given['emit']}"
+        )
+    if given["trace"]:
+        with written(given["trace"]) as path:
+            Path(path).write_text(json.dumps(profile_views.as_trace(report)))
+    if given["plot"]:
+        save_picture(given["plot"], partial(profile_views.draw_roofline, report))
+    click.echo(json.dumps(report) if given["as_json"] else profile_views.as_table(report))

@@ -1,0 +1,178 @@
+"""The choice of kernel and tile, against measurements and against the hardware's limits."""
+
+import csv
+import random
+from collections import defaultdict
+from statistics import geometric_mean, median
+
+import pytest
+
+from triton_einsum.planner.cost import step_seconds
+from triton_einsum.triton_kernels.gpu import DESCRIBED, H100
+from triton_einsum.triton_kernels.launch import Type, Variable, leaves
+from triton_einsum.triton_kernels.lowering import candidates, choose, schedule
+from triton_einsum.triton_kernels.views import Part, Tensor, view
+
+from ..support import DATA, LARGE, name_of, steps_of, suite
+
+SUITES = {x["name"]: x for name in ("tccg", "ttc", "batch_matmul", "applied") for x in suite(name)}
+
+
+def default(equation, shapes, dtype="float32", gpu=H100, scratch=None):
+    (step,) = steps_of(equation, shapes, dtype)
+    choice = choose(step, gpu, "full", step.scratch_limit if scratch is None else scratch)
+    return choice, schedule(step, choice, gpu)
+
+
+def measured():
+    """The H200's microseconds for each tile, at its best packing and split."""
+    times = defaultdict(dict)
+    for path in DATA.glob("measured/*.csv"):
+        for row in csv.DictReader(path.read_text().splitlines()):
+            if row["us"] and row["case"] in SUITES and row["kernel"] != "transpose":
+                tiles = times[row["case"], row["dtype"]]
+                tiles[row["tile"]] = min(tiles.get(row["tile"], 1e9), float(row["us"]))
+    return times
+
+
+def test_default_tiles_are_near_the_best_measured():
+    """Where the default is a tile that was measured, and is not a remedy that the measurement lacked."""
+    ratios = []
+    for (name, dtype), tiles in measured().items():
+        choice, _ = default(SUITES[name]["equation"], SUITES[name]["shapes"], dtype)
+        tile = str(choice).partition(",")[0]
+        if tile in tiles and (choice.shares == 1 or min(tiles.values()) > 50) and name != "ccsd_ladder":
+            ratios.append(tiles[tile] / min(tiles.values()))
+    assert len(ratios) > 100 and geometric_mean(ratios) < 1.03 and max(ratios) < 1.35
+
+
+def test_the_planners_times_are_near_the_measured():
+    ratios = []
+    for (name, dtype), tiles in measured().items():
+        (step,) = steps_of(SUITES[name]["equation"], SUITES[name]["shapes"], dtype)
+        ratios.append(step_seconds(*map(step.size, step.groups), dtype) * 1e6 / min(tiles.values()))
+    assert 0.85 < median(ratios) < 1.15  # the mean would follow the cases that lacked their remedy
+    assert sum(0.5 < ratio < 2 for ratio in ratios) > 0.85 * len(ratios)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "wanted"),
+    [
+        ("ccsd_01", "float32", {"kernel": "matmul", "shares": 29}),
+        ("df_k_build", "float64", {"shares": 33}),
+        ("ccsd_08", "float32", {"kernel": "planes"}),
+        ("af_triangle_out", "float32", {"pack": (True, True), "relay": True}),
+        ("radio_correlate", "complex64", {"kernel": "planes", "rounds": 2}),
+        ("gate2_q28_far", "complex64", {"kernel": "apply"}),
+        ("batched_3x3", "float64", {"kernel": "multiply_sum"}),
+        ("ttc_00", "float32", {"tile": (64, 64, 1, 8, 1)}),
+    ],
+)
+def test_hard_cases_get_their_remedy(name, dtype, wanted):
+    choice, _ = default(SUITES[name]["equation"], SUITES[name]["shapes"], dtype)
+    assert {key: getattr(choice, key) for key in wanted} == wanted
+
+
+def test_broadcast_batches_and_transposed_operands_cost_no_copy():
+    for equation in ("bij,bjk->bik", "bji,bkj->bik", "bji,bjk->bki"):
+        _, (launches, scratch) = default(equation, [(64, 512, 512), (1, 512, 512)], "float16")
+        assert (len(launches), scratch) == (1, ())
+
+
+@pytest.mark.parametrize("gpu", ["sm_80", "sm_89", "sm_90"])
+def test_scratch_stays_within_its_bound(gpu):
+    for case in [*suite("tccg"), *suite("applied")]:
+        for step in steps_of(case["equation"], case["shapes"], case.get("dtype", "float32")):
+            for most in (step.scratch_limit, step.traffic // 10, 0):
+                choice = choose(step, DESCRIBED[gpu], "full", most)
+                assert sum(schedule(step, choice, DESCRIBED[gpu]).scratch) <= most, case["name"]
+
+
+@pytest.mark.parametrize("case", LARGE, ids=name_of)
+def test_large_cases_have_legal_grids_and_wide_offsets(case):
+    for step in steps_of(case["equation"], case["shapes"], case["dtypes"]):
+        for launch in schedule(step, choose(step, H100, "full", step.scratch_limit), H100).launches:
+            assert 0 < launch.grid[0] < 2**31 and 0 < launch.grid[1] <= 65535
+            wide = Type("int64") in [leaf for _, leaf in leaves(launch.arguments)]
+            assert (
+                wide == (case["name"] == "output-past-2-pow-31")
+                or case["name"] == "planner-underreports-memory"
+            )
+
+
+@pytest.mark.parametrize(
+    ("equation", "shapes", "dtype"),
+    [
+        ("ij->ji", [(50_000, 50_000)], "int8"),
+        ("ij,jk->ik", [(50_000, 64), (64, 50_000)], "float16"),
+        ("ji,jk->ik", [(40_000_000, 64), (40_000_000, 64)], "bfloat16"),
+        ("ij,kj->ik", [(600_000_000, 2), (2, 2)], "complex64"),
+        ("i->", [(2**32,)], "uint8"),
+    ],
+)
+def test_each_kernel_widens_past_2_pow_31(equation, shapes, dtype):
+    _, (launches, _) = default(equation, shapes, dtype)
+    (main,) = (x for x in launches if not x.name.startswith(("pack", "pad", "combine")))
+    assert Type("int64") in [leaf for _, leaf in leaves(main.arguments)]
+
+
+def test_division_by_multiplication_is_exact():
+    rng = random.Random(0)
+    for extent in [
+        9,
+        10,
+        33,
+        64,
+        1000,
+        4095,
+        65537,
+        2**29 + 1,
+        *(rng.randrange(33, 2**29) for _ in range(200)),
+    ]:
+        mode = view(Tensor(0, "float32", {0: 3, 1: 1}), [[Part(0, extent), Part(1, 2)]]).axes[0].modes[0]
+        top = (2**31 - 1) // extent * extent
+        assert mode.magic.value < 2**32
+        for index in (0, extent - 1, extent, top - 1, top, 2**31 - 1):
+            assert index * mode.magic.value >> mode.shift.value == index // extent
+
+
+@pytest.mark.parametrize(
+    ("equation", "dtype"),
+    [
+        ("ij,jk->ik", "float32"),
+        ("ij,jk->ik", "float16"),
+        ("abc->cba", "float32"),
+        ("aib,ij->bja", "float64"),
+        ("ij,j->i", "float32"),
+    ],
+)
+def test_new_sizes_mostly_reuse_a_kernel(equation, dtype):
+    rng, seen, hits = random.Random(0), set(), []
+    terms = equation.partition("->")[0].split(",")
+    for _ in range(60):
+        top = 4000 if len(terms[0]) == 2 else 400
+        extent = {label: rng.randrange(top // 4, top, rng.choice([1, 8])) for label in "abcijk"}
+        launches = default(equation, [[extent[x] for x in term] for term in terms], dtype)[1].launches
+        hits += [launch.variant() in seen for launch in launches]
+        seen |= {launch.variant() for launch in launches}
+    later = hits[len(hits) // 2 :]
+    assert sum(later) > 0.6 * len(later)
+
+
+def test_arguments_keep_the_shape_that_triton_3_6_needs():
+    def check(value):
+        inner = [x for x in value if isinstance(x, tuple)]
+        assert len(inner) in (0, len(value)) or not isinstance(value[-1], tuple | Variable), value
+        for item in inner:
+            check(item)
+
+    for name, dtype in (
+        ("ccsd_08", "float32"),
+        ("intensli_05", "float32"),
+        ("attn_qk", "bfloat16"),
+        ("ccsd_01", "float64"),
+    ):
+        (step,) = steps_of(SUITES[name]["equation"], SUITES[name]["shapes"], dtype)
+        for choice in candidates(step, H100, "full", step.scratch_limit):
+            for launch in schedule(step, choice, H100).launches:
+                check(tuple(x for x in launch.arguments if isinstance(x, tuple)))

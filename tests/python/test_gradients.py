@@ -1,0 +1,85 @@
+import random
+
+import pytest
+import torch
+from torch.autograd import gradcheck, gradgradcheck
+
+import triton_einsum
+from triton_einsum import einsum
+
+from ..support import random_einsum, samples
+
+
+def leaves(shapes, dtype="float64", place="cpu"):
+    return [torch.tensor(x, requires_grad=True, device=place) for x in samples(shapes, dtype)]
+
+
+def check_random_einsum(seed, place="cpu", **options):
+    rng = random.Random(seed)
+    equation, shapes = random_einsum(rng, operands=(1, 3), sizes=(1, 2, 3), rank=3)
+    dtypes = rng.choices([["float64"], ["complex128"], ["float64", "complex128"]][seed % 3], k=len(shapes))
+    tensors, flags = leaves(shapes, dtypes, place), [rng.random() < 0.3 for _ in shapes]
+
+    def function(*given):
+        return einsum(equation, *(x.conj() if flag else x for x, flag in zip(given, flags)), **options)
+
+    torch.manual_seed(seed)
+    assert gradcheck(function, tensors, fast_mode=True) and gradgradcheck(function, tensors, fast_mode=True)
+
+
+@pytest.mark.parametrize("seed", range(90))
+def test_random_einsum(seed):
+    check_random_einsum(seed)
+
+
+@pytest.mark.parametrize("seed", range(100, 106))
+def test_random_einsum_through_the_kernels(seed):
+    check_random_einsum(seed, device="interpret")
+
+
+@pytest.mark.parametrize("options", [{}, {"memory_limit": 400}, {"optimize": [(0, 2), (0, 1)]}])
+@pytest.mark.parametrize("dtype", ["float64", "complex128"])
+def test_diagonal_broadcast_and_lone_sum_in_full(dtype, options):
+    tensors = leaves([(3, 3, 2), (1, 2, 2), (2,)], dtype)
+
+    def function(*given):
+        return einsum("iij,ijk,l->ki", *given, **options)
+
+    assert gradcheck(function, tensors) and gradgradcheck(function, tensors)
+
+
+def test_inf_stays_on_a_diagonal():
+    (x,) = leaves([(3, 3)])
+    einsum("ii,->", x, torch.tensor(torch.inf)).backward()
+    assert torch.equal(x.grad, torch.diag(torch.full((3,), torch.inf)).double())
+
+
+def test_autocast():
+    a, b = leaves([(8, 16), (16, 4)], "float32")
+    with torch.autocast("cpu"):
+        got, wanted = einsum("ij,jk", a, b), torch.einsum("ij,jk", a, b)
+        assert einsum("ij,jk", a.double(), b.double()).dtype == torch.float64
+    torch.testing.assert_close(got, wanted)
+    torch.testing.assert_close(*(torch.autograd.grad(x.sum(), (a, b)) for x in (got, wanted)))
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_compile_in_one_graph_with_dynamic_shapes(backend):
+    def loss(function, a, b):
+        return function("iij,jk->ki", a, b).sin().sum()
+
+    compiled = torch.compile(lambda a, b: loss(einsum, a, b), fullgraph=True, dynamic=True, backend=backend)
+    for side in (4, 6):
+        tensors = leaves([(side, side, 3), (3, 5)])
+        with torch._dynamo.config.patch(error_on_recompile=side > 4):
+            got, wanted = compiled(*tensors), loss(torch.einsum, *tensors)
+        torch.testing.assert_close(got, wanted)
+        torch.testing.assert_close(*(torch.autograd.grad(x, tensors) for x in (got, wanted)))
+
+
+def test_a_plan_compiles_and_has_gradients():
+    tensors = leaves([(2, 3), (3, 4), (4, 2)], "complex128")
+    plan = triton_einsum.plan("ab,bc,cd", *tensors)
+    assert gradcheck(plan, tensors, fast_mode=True)
+    compiled = torch.compile(lambda a, b, c: plan(a.conj(), b, c), fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(*tensors), tensors[0].conj() @ tensors[1] @ tensors[2])

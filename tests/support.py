@@ -1,0 +1,221 @@
+"""Data, random einsums and the oracle that the tests share."""
+
+import json
+import os
+import subprocess
+import sys
+import zlib
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+
+from triton_einsum.planner.dtypes import DTYPES
+from triton_einsum.planner.network import Operand, network_of
+from triton_einsum.planner.plan import Options, make_plan
+from triton_einsum.runtime.arrays import MemoryArray
+from triton_einsum.runtime.device import wait
+from triton_einsum.runtime.dtypes import numpy_dtype, result_dtype
+from triton_einsum.runtime.execute import Executable
+from triton_einsum.runtime.monitor import Monitor
+from triton_einsum.runtime.program import contractions
+from triton_einsum.runtime.samples import random_values
+
+ROOT = Path(__file__).parent.parent
+DATA = ROOT / "tests/data"
+EINSUM = [sys.executable, "-m", "triton_einsum"]
+
+
+def lines_of(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+CASES = [case for path in sorted(DATA.glob("cases/*.jsonl")) for case in lines_of(path)]
+LARGE = lines_of(DATA / "large.jsonl")
+NETWORKS = json.loads((DATA / "networks.json").read_text())
+
+
+def suite(name):
+    return json.loads((ROOT / f"benchmarks/suites/{name}.json").read_text())
+
+
+def name_of(case):
+    return case["name"]
+
+
+def sample(shape, dtype="float32", seed=0):
+    return random_values(np.random.default_rng(seed), int(np.prod(shape)), dtype).reshape(shape)
+
+
+def samples(shapes, dtype="float32"):
+    dtypes = [dtype] * len(shapes) if isinstance(dtype, str) else dtype
+    return [sample(shape, name, seed) for seed, (shape, name) in enumerate(zip(shapes, dtypes))]
+
+
+def arrays_of(case):
+    arrays = []
+    for i, (shape, name) in enumerate(zip(case["shapes"], case["dtypes"])):
+        if given := case.get("values") or case.get("fill"):
+            values = np.array(given[i], object).astype("float64" if DTYPES[name].kind == "f" else name)
+            array = values.reshape(shape) if "values" in case else np.broadcast_to(values, shape)
+        else:
+            array = sample(shape, name, [zlib.crc32(case["name"].encode()), i])
+        arrays.append(array.astype(numpy_dtype(name), order=case.get("order", "C")))
+    return arrays
+
+
+def numpy_einsum(equation, arrays):
+    """An ellipsis that the output leaves out is summed."""
+    inputs, arrow, output = "".join(equation.split()).partition("->")
+    if arrow and "..." in inputs and "..." not in output:
+        kept = np.einsum(f"{inputs}->{output}...", *arrays)
+        return np.asarray(kept.sum(tuple(range(len(output), kept.ndim)), kept.dtype))
+    return np.asarray(np.einsum(inputs + arrow + output, *arrays))
+
+
+def assert_einsum(got, equation, arrays, dtype=None):
+    """Exact types must be equal. Floats may be off by some roundings of the sum of the terms' magnitudes."""
+    dtype = numpy_dtype(dtype or result_dtype(x.dtype.name for x in arrays))
+    wide = dtype if dtype.kind in "biu" else np.dtype(complex if dtype.kind == "c" else float)
+    with np.errstate(all="ignore"):
+        arrays = [x.astype(wide) for x in arrays]
+        wanted, got = numpy_einsum(equation, arrays), np.asarray(got)
+        assert (got.shape, got.dtype) == (wanted.shape, dtype)
+        if dtype.kind in "biu":
+            return np.testing.assert_array_equal(got, wanted)
+        limits = ml_dtypes.finfo(dtype)
+        roundings = len(arrays) + 16 * (dtype.itemsize > 2)
+        bound = roundings * float(limits.eps) * numpy_einsum(equation, [abs(x) for x in arrays])
+        got, rounded = got.astype(wide), wanted.astype(dtype).astype(wide)
+        close = np.isfinite(rounded) & (abs(got - wanted) <= bound + float(limits.smallest_subnormal))
+        right = close | (got == rounded) | (np.isnan(got) & np.isnan(rounded))
+    assert right.all(), (
+        f"{equation}: {(~right).sum()} wrong, such as {got[~right][0]} for {wanted[~right][0]}"
+    )
+
+
+def assert_case(case, compute):
+    """`compute(equation, arrays)` must give the case's result, or refuse it if it should be."""
+    arrays = arrays_of(case)
+    try:
+        got = compute(case["equation"], arrays)
+    except ValueError as error:
+        assert case.get("error"), error
+        assert type(error).__name__ == "EinsumError" and "\n" not in str(error)
+    else:
+        assert not case.get("error")
+        assert_einsum(got, case.get("same_as", case["equation"]), arrays)
+
+
+def random_einsum(rng, operands=(1, 4), sizes=(1, 2, 3, 4, 5), labels="abcdeF", rank=4):
+    """An equation and shapes, with diagonals, stretched axes and ellipses now and then."""
+    extent = {label: rng.choice(sizes) for label in labels}
+    batch = [rng.choice(sizes[:3]) for _ in range(2)]
+    terms, shapes = [], []
+    for _ in range(rng.randint(*operands)):
+        pick = rng.choices if rng.random() < 0.25 else rng.sample
+        term = pick(labels, k=rng.randint(0, rank))
+        own = {label: 1 if rng.random() < 0.1 else extent[label] for label in labels}
+        shape = [own[label] for label in term]
+        if rng.random() < 0.2:
+            at = rng.randint(0, len(term))
+            term.insert(at, "...")
+            shape[at:at] = batch[rng.randint(0, 2) :]
+        terms.append("".join(term))
+        shapes.append(tuple(shape))
+    equation = ",".join(terms)
+    if rng.random() < 0.8:
+        used = [label for label in (*labels, "...") if label in equation]
+        equation += "->" + "".join(rng.sample(used, rng.randint(0, len(used))))
+    return equation, shapes
+
+
+def network(equation, shapes, dtype="float32"):
+    dtypes = [dtype] * len(shapes) if isinstance(dtype, str) else dtype
+    return network_of(equation, [Operand(tuple(x), d) for x, d in zip(shapes, dtypes)], result_dtype(dtypes))
+
+
+def steps_of(equation, shapes, dtype="float32"):
+    return [
+        step
+        for step, _ in contractions(
+            make_plan(network(equation, shapes, dtype), Options()).stages[0].stage, None
+        )
+    ]
+
+
+def run_on(device, equation, arrays, conjugate=(), precision="full", spill=None, **options):
+    """Through the planner and the runtime, with the arrays loaded as files are."""
+    sources = [MemoryArray(x) for x in arrays]
+    operands = [x.operand._replace(conjugate=i in conjugate) for i, x in enumerate(sources)]
+    bound = network_of(equation, operands, result_dtype(x.dtype for x in operands))
+    plan = make_plan(bound, Options(spill=spill is not None, **options))
+    result = np.empty(bound.shape, numpy_dtype(bound.dtype))
+    wait(Executable(plan, device, precision).start(sources, MemoryArray(result), Monitor(), spill))
+    return result
+
+
+class Shell:
+    """Runs the command in a folder, as a real process."""
+
+    def __init__(self, folder, command=EINSUM, **environment):
+        self.folder, self.command = folder, command
+        paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+        self.environment = os.environ | {"PYTHONPATH": paths} | environment
+
+    def start(self, *arguments, **options):
+        streams = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        command = [*self.command, *map(str, arguments)]
+        return subprocess.Popen(command, cwd=self.folder, env=self.environment, **streams | options)
+
+    def __call__(self, *arguments, stdin=b"", code=0, **options):
+        with self.start(*arguments, **options) as process:
+            try:
+                out, errors = process.communicate(stdin, timeout=150)
+            finally:
+                process.kill()
+        assert process.returncode == code and b"Traceback" not in errors, errors.decode()
+        return subprocess.CompletedProcess(arguments, code, out, errors.decode())
+
+    def json(self, *arguments, **options):
+        return json.loads(self(*arguments, "--json", **options).stdout)
+
+    def refusal(self, *arguments, code=2, **options):
+        """The one line with which the command fails."""
+        done = self(*arguments, code=code, **options)
+        (line,) = (x for x in done.stderr.splitlines() if "running on the CPU" not in x)
+        assert not done.stdout
+        return line
+
+    def batch(self, jobs, *arguments, code=0):
+        done = self(
+            "batch", "-", *arguments, stdin="".join(json.dumps(x) + "\n" for x in jobs).encode(), code=code
+        )
+        return [json.loads(line) for line in done.stdout.splitlines()]
+
+    def save(self, **arrays):
+        for name, array in arrays.items():
+            np.save(self.folder / f"{name}.npy", array)
+        return list(arrays.values())
+
+    def load(self, name):
+        array = np.load(self.folder / name)
+        return array.view(ml_dtypes.bfloat16) if array.dtype.kind == "V" else array
+
+    def leftovers(self):
+        return sorted(path.name for path in self.folder.rglob(".*"))
+
+
+def assert_cases_in_batch(shell, cases, *arguments):
+    jobs = []
+    for number, case in enumerate(cases):
+        arrays = {f"{number}-{i}": x for i, x in enumerate(arrays_of(case))}
+        shell.save(**arrays)
+        jobs.append(
+            {"equation": case["equation"], "inputs": [f"{x}.npy" for x in arrays], "output": f"{number}.npy"}
+        )
+    replies = shell.batch(jobs, *arguments, code=int(any(x.get("error") for x in cases)))
+    for case, job, reply in zip(cases, jobs, replies, strict=True):
+        assert reply["ok"] != case.get("error", False), reply
+        if reply["ok"]:
+            assert_einsum(shell.load(job["output"]), case.get("same_as", case["equation"]), arrays_of(case))

@@ -1,0 +1,171 @@
+"""The public functions. NumPy loads with the first call, and torch when a tensor arrives."""
+
+import operator
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from .planner.errors import EinsumError
+
+# How to plan and run, as strings: they key the caches, and pass through a torch operator.
+# The order, the precision, the memory limit, the device, and "words" or "".
+Settings = tuple[str, str, str, str, str]
+Optimize = bool | str | Sequence[Any] | None
+
+
+def einsum(
+    equation: Any,
+    *operands: Any,
+    out: Any = None,
+    dtype: Any = None,
+    optimize: Optimize = "time",
+    precision: str = "full",
+    memory_limit: int | str | None = None,
+    device: str | None = None,
+    words: bool = False,
+    order: str = "K",
+    casting: str = "same_kind",
+) -> Any:
+    """Evaluate an einsum, as `numpy.einsum` and `torch.einsum` do.
+
+    Args:
+        equation: Subscripts such as "ij,jk->ik", or the first operand of the interleaved sublist form.
+        operands: NumPy arrays, torch tensors or DLPack arrays. The result is of the same kind.
+        out: An array that receives the result, and is returned.
+        dtype: The dtype to compute in. By default, NumPy's result type of the operands.
+        optimize: "time", "flops" or "size" to minimise, or a path from `numpy.einsum_path` or opt_einsum.
+        precision: "fast" lets float32 products use TF32.
+        memory_limit: Bytes, or a size such as "8GiB", that the work is sliced to fit.
+        device: Where NumPy arrays are computed: "auto", "cuda", "cuda:N", "cpu" or "interpret".
+        words: Whether labels are words: "batch q d, batch k d -> batch q k".
+        order: As in NumPy. The result is in C order unless "F" is asked for, or "A" with Fortran operands.
+        casting: As in NumPy, for `dtype` and `out`.
+
+    Raises:
+        EinsumError: The equation, the operands or an option is refused. It is a ValueError.
+        DeviceError: The GPU, its driver or the compiler failed. It is a RuntimeError.
+    """
+    text, arrays = _split(equation, operands)
+    settings = _settings(optimize, precision, memory_limit, device, words)
+    return _dispatch(text, arrays, out, dtype, settings, order, casting)
+
+
+def plan(
+    equation: Any,
+    *operands: Any,
+    dtype: Any = None,
+    optimize: Optimize = "time",
+    precision: str = "full",
+    memory_limit: int | str | None = None,
+    device: str | None = None,
+    words: bool = False,
+) -> "Plan":
+    """Plan an einsum once, to print it or to call it many times.
+
+    The arguments are those of `einsum`. An operand may also be a tuple, which is a shape: its dtype is
+    `dtype`, or float32.
+    """
+    from ._calls import plan_shapes
+
+    text, arrays = _split(equation, operands)
+    settings = _settings(optimize, precision, memory_limit, device, words)
+    shapes, description = plan_shapes(text, arrays, dtype, settings)
+    return Plan(text, shapes, dtype, (str(description["path"]), *settings[1:]), description)
+
+
+class Plan:
+    """What `plan` returns. Call it with operands of the planned shapes."""
+
+    def __init__(
+        self,
+        equation: str,
+        shapes: list[tuple[int, ...]],
+        dtype: Any,
+        settings: Settings,
+        description: dict[str, Any],
+    ) -> None:
+        self._equation, self._shapes, self._dtype = equation, shapes, dtype
+        self._settings, self._description = settings, description
+        self.shape: tuple[int, ...] = tuple(description["shape"])
+        self.dtype: str = description["dtype"]
+        self.path: list[tuple[int, ...]] = [tuple(step) for step in description["path"]]
+        self.flops: int = description["flops"]
+        self.peak_bytes: int = description["peak_bytes"]
+
+    def __call__(self, *operands: Any, out: Any = None) -> Any:
+        shapes = [getattr(x, "shape", ()) for x in operands]
+        if shapes != self._shapes:
+            raise EinsumError(f"the plan is for shapes {self._shapes}, not {[tuple(x) for x in shapes]}")
+        return _dispatch(self._equation, operands, out, self._dtype, self._settings, "K", "same_kind")
+
+    def __repr__(self) -> str:
+        from .cli.tables import plan_table
+
+        return plan_table(self._description)
+
+
+def _settings(
+    optimize: Optimize, precision: str, limit: int | str | None, device: str | None, words: bool
+) -> Settings:
+    return (
+        f"{optimize}",
+        precision,
+        "" if limit is None else f"{limit}",
+        f"{device or ''}",
+        "words" if words else "",
+    )
+
+
+def _split(first: Any, rest: tuple[Any, ...]) -> tuple[str, Sequence[Any]]:
+    """The equation and the operands, from either form of call."""
+    if isinstance(first, str | bytes):
+        text = first if isinstance(first, str) else first.decode()
+        # torch also takes its operands as one list.
+        listed = len(rest) == 1 and isinstance(rest[0], list | tuple) and _has_tensor(rest[0])
+        return text, rest[0] if listed else rest
+    if not rest:
+        raise EinsumError(
+            "give an equation and its operands, or operands that are each followed by a sublist"
+        )
+    arguments = (first, *rest)
+    count = len(arguments) // 2
+    text = ",".join([_term(arguments[2 * i + 1]) for i in range(count)])
+    return f"{text}->{_term(arguments[-1])}" if len(arguments) % 2 else text, arguments[0 : 2 * count : 2]
+
+
+def _term(sublist: Any) -> str:
+    """Labels that sort as their numbers do: capitals, small letters, then ideographs."""
+    text = ""
+    try:
+        for label in sublist:
+            number = 0 if label is Ellipsis else operator.index(label)
+            if not 0 <= number < 20_000:
+                raise EinsumError(f"sublist label {number} is not from 0 to 19999")
+            text += (
+                "..."
+                if label is Ellipsis
+                else chr(number + (65 if number < 26 else 71 if number < 52 else 0x4E00))
+            )
+    except TypeError:
+        raise EinsumError(f"a sublist holds integers and at most one Ellipsis, not {sublist!r}") from None
+    return text
+
+
+def _has_tensor(operands: Sequence[Any]) -> bool:
+    torch = sys.modules.get("torch")
+    for operand in operands:  # noqa: SIM110 - this is on the path of every call
+        if torch is not None and isinstance(operand, torch.Tensor):
+            return True
+    return False
+
+
+def _dispatch(
+    equation: str, operands: Sequence[Any], out: Any, dtype: Any, settings: Settings, order: str, casting: str
+) -> Any:
+    if _has_tensor(operands):
+        from ._torch import einsum_of_tensors
+
+        return einsum_of_tensors(equation, operands, out, dtype, settings)
+    from ._numpy import einsum_of_arrays
+
+    return einsum_of_arrays(equation, operands, out, dtype, settings, order, casting)

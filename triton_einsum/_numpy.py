@@ -1,0 +1,130 @@
+"""`einsum` of NumPy arrays, and of other libraries' arrays through DLPack."""
+
+import sys
+from collections.abc import Sequence
+from functools import lru_cache
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from ._api import Settings
+from ._calls import ResidentCall, bind, name_of, operand_at, plan_network, run_with_transfers
+from .planner.contraction import alignment_of
+from .planner.errors import EinsumError
+from .planner.network import Operand
+from .planner.stage import Layout
+from .runtime.arrays import Array, MemoryArray
+from .runtime.device import Buffer, Device
+from .runtime.devices import open_device
+from .runtime.dtypes import dtype_name, numpy_dtype, promote
+from .runtime.execute import Executable
+from .runtime.host import HostDevice
+
+
+def is_foreign(operand: Any) -> bool:
+    return not isinstance(operand, np.ndarray | np.generic) and hasattr(operand, "__dlpack__")
+
+
+def einsum_of_arrays(
+    equation: str, operands: Sequence[Any], out: Any, dtype: Any, settings: Settings, order: str, casting: Any
+) -> Any:
+    if foreign := [x for x in operands if is_foreign(x)]:
+        return _of_foreign(equation, operands, out, dtype, settings, foreign[0])
+    if order not in ("C", "F", "A", "K"):
+        raise EinsumError(f"order is 'C', 'F', 'A' or 'K', not {order!r}")
+    arrays = [np.asarray(x) for x in operands]
+    names = [dtype_name(x.dtype, f"operand {i}") for i, x in enumerate(arrays)]
+    if dtype is not None:
+        wanted = name_of(dtype)
+    else:  # as in NumPy, `out` takes part in the promotion
+        wanted = promote(names if out is None else [*names, name_of(out.dtype, "out")])
+    casts = [(name, wanted) for name in names if dtype is not None]
+    for source, target in casts + ([] if out is None else [(wanted, name_of(out.dtype, "out"))]):
+        if not np.can_cast(*(("float16" if x == "bfloat16" else x) for x in (source, target)), casting):
+            raise EinsumError(f"cannot cast {source} to {target} under casting={casting!r}")
+    if casting == "unsafe":
+        arrays = [x.astype(numpy_dtype(wanted), copy=False) for x in arrays]
+
+    result = _compute(equation, arrays, wanted, settings)
+    if out is not None:
+        if out.shape != result.shape:
+            raise EinsumError(f"out has shape {out.shape}, but the result has shape {result.shape}")
+        np.copyto(out, result, casting="unsafe")
+        return out
+    if result.ndim and (order == "F" or (order == "A" and all(x.flags.f_contiguous for x in arrays))):
+        return np.asfortranarray(result)
+    return result[()] if result.ndim == 0 else result
+
+
+def _device(name: str) -> Device:
+    """Once torch has the GPU, its allocator serves us too."""
+    torch = sys.modules.get("torch")
+    return open_device(name or "auto", "torch" if torch and torch.cuda.is_initialized() else "auto").device
+
+
+def _compute(equation: str, arrays: Sequence[Array], dtype: str, settings: Settings) -> Array:
+    device = _device(settings[3])
+    if not isinstance(device, HostDevice):
+        sources = [MemoryArray(x) for x in arrays]
+        executable = _executable(equation, tuple(x.operand for x in sources), dtype, settings, device)
+        result = np.empty(executable.plan.network.shape, numpy_dtype(dtype))
+        run_with_transfers(executable, sources, MemoryArray(result))
+        return result
+    arrays = [x if _is_addressable(x) else np.array(x, x.dtype.newbyteorder("=")) for x in arrays]
+    buffers = [Buffer(x.ctypes.data, x) for x in arrays]
+    facts = tuple(
+        (x.shape, x.dtype, x.strides, alignment_of(buffer.address)) for x, buffer in zip(arrays, buffers)
+    )
+    call = _resident(equation, facts, dtype, settings, device)
+    result = np.empty(call.shape, numpy_dtype(dtype))
+    call(buffers, Buffer(result.ctypes.data, result))
+    return result
+
+
+def _is_addressable(array: Array) -> bool:
+    """Whether whole elements in the machine's byte order reach all of it."""
+    return array.dtype.isnative and array.flags.aligned and not any(s % array.itemsize for s in array.strides)
+
+
+@lru_cache(512)
+def _resident(
+    equation: str, facts: tuple[Any, ...], dtype: str, settings: Settings, device: Device
+) -> ResidentCall:
+    layouts = [
+        Layout(tuple(s // kind.itemsize for s in strides), aligned) for _, kind, strides, aligned in facts
+    ]
+    operands = [operand_at(shape, name_of(kind), x) for (shape, kind, _, _), x in zip(facts, layouts)]
+    return ResidentCall(bind(equation, operands, dtype, settings), layouts, settings, device)
+
+
+@lru_cache(512)
+def _executable(
+    equation: str, operands: tuple[Operand, ...], dtype: str, settings: Settings, device: Device
+) -> Executable:
+    plan = plan_network(bind(equation, operands, dtype, settings), settings, device.default_limit())
+    return Executable(plan, device, settings[1])
+
+
+def _of_foreign(
+    equation: str, operands: Sequence[Any], out: Any, dtype: Any, settings: Settings, first: Any
+) -> Any:
+    """Through torch, which takes every device and dtype, and back to the first such operand's library."""
+    import torch
+
+    from ._torch import einsum_of_tensors
+
+    # Libraries order their own stream against torch's when a DLPack array changes hands.
+    tensors = [torch.from_dlpack(x) if is_foreign(x) else x for x in operands]
+    result = einsum_of_tensors(equation, tensors, None, dtype, settings)
+    if hasattr(first, "__array_namespace__"):
+        library = first.__array_namespace__()
+    else:
+        library = import_module(type(first).__module__.partition(".")[0])
+    converted = library.from_dlpack(result) if hasattr(library, "from_dlpack") else result
+    if out is None:
+        return converted
+    if tuple(out.shape) != tuple(result.shape):
+        raise EinsumError(f"out has shape {tuple(out.shape)}, but the result has shape {tuple(result.shape)}")
+    out[...] = converted
+    return out

@@ -1,0 +1,215 @@
+"""`einsum` of torch tensors, with gradients. Importing this registers the operator `triton_einsum::einsum`.
+
+A gradient is an einsum in which the cotangent and an operand have traded places, and so is a gradient of
+that. So one operator serves every order: `exchanged` lists the places that have been traded so far.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from ._api import Settings
+from ._calls import ResidentCall, bind, name_of, operand_at
+from .planner.contraction import ALIGNMENT, alignment_of
+from .planner.dtypes import DTYPES
+from .planner.errors import EinsumError
+from .planner.gradient import gradient
+from .planner.network import Network, Operand
+from .planner.stage import Layout
+from .runtime.device import Buffer, Device
+from .runtime.devices import open_device
+from .runtime.torch_arrays import from_numpy
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_TORCH_DTYPES = {name: getattr(torch, name) for name in DTYPES}
+
+
+def einsum_of_tensors(
+    equation: str, operands: Sequence[Any], out: Any, dtype: Any, settings: Settings
+) -> Any:
+    tensors = _on_one_device(operands)
+    kind = tensors[0].device.type
+    if dtype is None and kind != "meta" and torch.is_autocast_enabled(kind):
+        half = torch.get_autocast_dtype(kind)
+        tensors = [x.to(half) if x.is_floating_point() and x.dtype != torch.float64 else x for x in tensors]
+    if dtype is not None and not isinstance(dtype, torch.dtype):
+        dtype = _TORCH_DTYPES[name_of(dtype)]
+    tracked = torch.is_grad_enabled() and any([x.requires_grad for x in tensors])  # noqa: C419 - the faster
+    if (
+        tracked
+        or torch.compiler.is_compiling()
+        or kind == "meta"
+        or any([type(x) not in _PLAIN for x in tensors])
+    ):  # noqa: C419
+        result = _operator(equation, tensors, dtype, "|".join(settings), [], [])
+    else:  # the dispatcher would cost more than the launch
+        result = _compute(equation, tensors, dtype, settings, (), ())
+    if out is None:
+        return result
+    if not isinstance(out, torch.Tensor) or out.shape != result.shape:
+        raise EinsumError(f"out must be a tensor of the result's shape, {tuple(result.shape)}")
+    if not torch.can_cast(result.dtype, out.dtype):
+        raise EinsumError(f"cannot cast the {result.dtype} result to out, which is {out.dtype}")
+    return out.copy_(result)
+
+
+def _on_one_device(operands: Sequence[Any]) -> list[torch.Tensor]:
+    """Arrays, numbers and 0-d tensors join the others, as in torch."""
+    tensors = list(operands)
+    device = None
+    for x in tensors:
+        if isinstance(x, torch.Tensor) and (device is None or device.type == "cpu"):
+            device = x.device
+    for i, x in enumerate(tensors):
+        if not isinstance(x, torch.Tensor):
+            foreign = hasattr(x, "__dlpack__") and not isinstance(x, np.ndarray)
+            tensors[i] = (torch.from_dlpack(x) if foreign else from_numpy(np.array(x))).to(device)
+        elif x.device != device:
+            if x.ndim:
+                raise EinsumError(
+                    f"operand {i} is on {x.device}, but another is on {device}; move them together"
+                )
+            tensors[i] = x.to(device)
+    return tensors
+
+
+def _compute(
+    equation: str,
+    tensors: Sequence[torch.Tensor],
+    dtype: torch.dtype | None,
+    settings: Settings,
+    exchanged: tuple[int, ...],
+    shape: tuple[int, ...],
+) -> torch.Tensor:
+    buffers, facts = [], []
+    for i, x in enumerate(tensors):
+        if x.layout != torch.strided:
+            raise EinsumError(f"operand {i} is a {x.layout} tensor; make it dense")
+        x = x.resolve_neg() if x.is_neg() else x
+        address = x.data_ptr()
+        buffers.append(Buffer(address, x))
+        facts.append((x.shape, x.dtype, x.stride(), address % ALIGNMENT, x.is_conj()))
+    place = tensors[0].device
+    call = _prepared(equation, tuple(facts), dtype, settings, exchanged, shape, place)
+    make = torch.zeros if call.sliced and exchanged else torch.empty
+    result = make(call.shape, dtype=_TORCH_DTYPES[call.network.dtype], device=place)
+    call(buffers, Buffer(result.data_ptr(), result))
+    return result
+
+
+@lru_cache(2048)
+def _prepared(
+    equation: str,
+    facts: tuple[Any, ...],
+    dtype: torch.dtype | None,
+    settings: Settings,
+    exchanged: tuple[int, ...],
+    shape: tuple[int, ...],
+    place: torch.device,
+) -> ResidentCall:
+    layouts = [Layout(strides, alignment_of(offset)) for _, _, strides, offset, _ in facts]
+    operands = [
+        operand_at(size, name_of(kind, f"operand {i}"), layouts[i], conjugate)
+        for i, (size, kind, _, _, conjugate) in enumerate(facts)
+    ]
+    network = _network(equation, operands, dtype, settings, exchanged, shape)
+    if exchanged and settings[0].startswith(("[", "(")):  # a given order was for another network
+        settings = ("time", *settings[1:])
+    return ResidentCall(network, layouts, settings, _device(place, settings[3]))
+
+
+def _network(
+    equation: str,
+    operands: Sequence[Operand],
+    dtype: torch.dtype | None,
+    settings: Settings,
+    exchanged: Sequence[int],
+    shape: Sequence[int],
+) -> Network:
+    wanted = None if dtype is None else name_of(dtype)
+    if not exchanged:
+        return bind(equation, operands, wanted, settings)
+    # Undo the exchanges to find the shapes that the equation speaks of, then make them again.
+    shapes = [x.shape for x in operands]
+    for index in reversed(exchanged):
+        shapes[index], shape = tuple(shape), shapes[index]
+    network = bind(equation, [Operand(x, wanted or "bool") for x in shapes], wanted, settings)
+    for index in exchanged:
+        network = gradient(network, index, Operand(network.shape, network.dtype))
+    return network._replace(
+        operands=tuple(
+            x._replace(conjugate=x.conjugate ^ (old.conjugate and DTYPES[x.dtype].kind == "c"))
+            for x, old in zip(operands, network.operands)
+        )
+    )
+
+
+def _device(place: torch.device, name: str) -> Device:
+    if place.type == "cuda" and name in ("", "auto", "cuda", str(place)):
+        return open_device(str(place), "torch").device
+    if place.type == "cpu" and name in ("", "auto", "cpu", "interpret"):
+        return open_device("interpret" if name == "interpret" else "cpu").device
+    if place.type in ("cpu", "cuda"):
+        raise EinsumError(f"tensors are computed where they lie, on {place}; move them to {name} first")
+    raise EinsumError(f"tensors on {place} are not supported; move them to the CPU or an NVIDIA GPU")
+
+
+def _unpacked(settings: str) -> Settings:
+    optimize, precision, limit, device, words = settings.split("|", 4)
+    return optimize, precision, limit, device, words
+
+
+@torch.library.custom_op("triton_einsum::einsum", mutates_args=())
+def _operator(
+    equation: str,
+    tensors: list[torch.Tensor],
+    dtype: torch.dtype | None,
+    settings: str,
+    exchanged: list[int],
+    shape: list[int],
+) -> torch.Tensor:
+    """`shape` is the result's, once anything has been exchanged."""
+    return _compute(equation, tensors, dtype, _unpacked(settings), tuple(exchanged), tuple(shape))
+
+
+@_operator.register_fake
+def _shape_only(
+    equation: str,
+    tensors: list[torch.Tensor],
+    dtype: torch.dtype | None,
+    settings: str,
+    exchanged: list[int],
+    shape: list[int],
+) -> torch.Tensor:
+    if exchanged:
+        return tensors[0].new_empty(shape, dtype=dtype)
+    operands = [Operand(tuple(x.shape), name_of(x.dtype, f"operand {i}")) for i, x in enumerate(tensors)]
+    network = _network(equation, operands, dtype, _unpacked(settings), (), ())
+    return tensors[0].new_empty(network.shape, dtype=_TORCH_DTYPES[network.dtype])
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    ctx.equation, tensors, _, ctx.settings, ctx.exchanged, ctx.shape = inputs
+    ctx.dtype = output.dtype
+    ctx.save_for_backward(*tensors)
+
+
+def _backward(ctx: Any, cotangent: torch.Tensor) -> tuple[Any, ...]:
+    tensors, gradients = list(ctx.saved_tensors), []
+    for i, (tensor, needed) in enumerate(zip(tensors, ctx.needs_input_grad[1])):
+        found = None
+        if needed:
+            others = [*tensors[:i], cotangent, *tensors[i + 1 :]]
+            found = _operator(
+                ctx.equation, others, ctx.dtype, ctx.settings, [*ctx.exchanged, i], list(tensor.shape)
+            )
+            found = (found if tensor.is_complex() else found.real).to(tensor.dtype)
+        gradients.append(found)
+    # torch reads an empty list as one of tensors, and any other list of integers as a single value.
+    return None, gradients, None, None, *(None if x else [] for x in (ctx.exchanged, ctx.shape))
+
+
+_operator.register_autograd(_backward, setup_context=_remember)
