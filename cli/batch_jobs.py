@@ -1,6 +1,7 @@
 """One line of a batch, checked."""
 
 import json
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..planner.dtypes import DTYPES
@@ -24,7 +25,7 @@ def _is_number(value: Any) -> bool:
     return type(value) in (int, float, str)
 
 
-_FIELDS = {
+_FIELDS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "equation": (lambda x: isinstance(x, str), "a string"),
     "inputs": (lambda x: isinstance(x, list) and all(map(_is_name, x)), "a list of file names"),
     "output": (_is_name, "a file name"),

@@ -149,5 +149,5 @@ def _abandon(started: _Started, error: BaseException) -> None:
         started.commit.__exit__(type(error), error, error.__traceback__)
     except OSError as named:
         error = named
-    kept = {key: started.reply[key] for key in ("line", "id") if key in started.reply}
+    kept: dict[str, Any] = {key: started.reply[key] for key in ("line", "id") if key in started.reply}
     started.reply, started.transfer = {"ok": False, **kept, "error": describe(error)}, []

@@ -7,7 +7,6 @@ tolerance is that sum, from one more run on absolute values, times the roundings
 from collections.abc import Callable
 from math import sqrt
 
-import ml_dtypes
 import numpy as np
 
 from ..planner.dtypes import HALVES, accumulator, double, is_complex, is_exact, real
@@ -16,7 +15,7 @@ from ..planner.plan import Options, Plan, make_plan
 from ..runtime.arrays import Array, Derived, Source, read_block
 from ..runtime.device import wait
 from ..runtime.devices import open_device
-from ..runtime.dtypes import numpy_dtype
+from ..runtime.dtypes import limits, numpy_dtype
 from ..runtime.execute import Executable
 from ..runtime.file_array import FileArray
 from ..runtime.monitor import Monitor
@@ -39,7 +38,7 @@ def check(job: Job, plan: Plan, result: FileArray, workspace: Workspace, precisi
         magnitude = _again(job, plan, workspace, "float64", np.abs)
         share, least = (
             _tolerance(plan, precision),
-            float(ml_dtypes.finfo(numpy_dtype(dtype)).smallest_subnormal),
+            float(limits(dtype).smallest_subnormal),
         )
         found = compare(result, want, lambda box, _: share * read_block(magnitude, box) + least)
     verdict = f"relative error {found.relative_error:.2g}, largest difference {found.largest:.2g}"
@@ -47,17 +46,17 @@ def check(job: Job, plan: Plan, result: FileArray, workspace: Workspace, precisi
         return True, f"check passed against {double(dtype)} on the CPU: {verdict}"
     index, got, wanted = found.first
     return False, (
-        f"check failed, so nothing was written: {found.different:,} of {found.elements:,} elements are out of "
-        f"tolerance, such as {got} for {wanted} at {list(index)}; {verdict}"
+        f"check failed, so nothing was written: {found.different:,} of {found.elements:,} elements "
+        f"are out of tolerance, such as {got} for {wanted} at {list(index)}; {verdict}"
     )
 
 
 def _tolerance(plan: Plan, precision: str) -> float:
     dtype, operands = plan.network.dtype, len(plan.network.operands)
     sums = [step.size(step.summed) for x in plan.stages for step, _ in contractions(x.stage, None)]
-    share = (operands + 16 + sum(map(sqrt, sums)) / 4) * float(np.finfo(accumulator(dtype)).eps)
+    share = (operands + 16 + sum(map(sqrt, sums)) / 4) * float(limits(accumulator(dtype)).eps)
     if dtype in HALVES:
-        share += (operands + 1) * float(ml_dtypes.finfo(numpy_dtype(dtype)).eps)
+        share += (operands + 1) * float(limits(dtype).eps)
     if precision == "fast" and real(accumulator(dtype)) == "float32":
         share += 2 * operands * _TF32_EPSILON
     return share

@@ -39,7 +39,8 @@ def write_gradients(
         wrt = wrt or range(count)
         if len(wrt) != (len(outputs) or len(wrt)):
             raise EinsumError(
-                f"{plural(len(wrt), 'gradient')} but {plural(len(outputs), 'output')}; give one -o for each, or choose with --wrt"
+                f"{plural(len(wrt), 'gradient')} but {plural(len(outputs), 'output')}; "
+                "give one -o for each, or choose with --wrt"
             )
         if outside := [index for index in wrt if not 0 <= index < count]:
             raise EinsumError(f"there is no operand {outside[0]}: they are numbered 0 to {count - 1}")

@@ -5,7 +5,7 @@ import signal
 import sys
 from contextlib import suppress
 from importlib import import_module
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import click
 
@@ -33,6 +33,12 @@ class Commands(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         return import_module(f"{__package__}.commands.{cmd_name}").command if cmd_name in COMMANDS else None
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:  # click would exit with 1, which here means a failed check
+            raise SystemExit(128 + signal.SIGPIPE) from None
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         if args and args[0] not in (*COMMANDS, "-h", "--help", "--version"):
@@ -80,8 +86,8 @@ def _run() -> int:
         return error.exit_code
     except (click.Abort, KeyboardInterrupt):
         return 128 + signal.SIGINT
-    except SystemExit as error:  # from a signal or a shell completion, or from click for a closed pipe
-        return 128 + signal.SIGPIPE if isinstance(error.__context__, BrokenPipeError) else int(error.code or 0)
+    except SystemExit as error:  # from a signal, a closed pipe or a shell completion
+        return int(error.code or 0)
     except BrokenPipeError:
         return 128 + signal.SIGPIPE
     except EXPECTED as error:

@@ -88,7 +88,8 @@ def run(job: Job, destination: Destination, workspace: Workspace, settings: Sett
         if settings.verbose:
             note(f"device: {engine}")
             note(
-                f"plan: {plural(len(plan.stages), 'stage')}, {plural(plan.slices, 'slice')}, {show_bytes(plan.peak_bytes)} of tensors at most"
+                f"plan: {plural(len(plan.stages), 'stage')}, {plural(plan.slices, 'slice')}, "
+                f"{show_bytes(plan.peak_bytes)} of tensors at most"
             )
         with _receiving(job, plan, destination, workspace, settings, checkpoint, display) as sink:
             with display:
@@ -115,7 +116,7 @@ def _plan(job: Job, settings: Settings, engine: "Device | Cluster", checkpoint: 
     if plan is not None:
         if wanted and plan.peak_bytes > wanted:
             raise EinsumError(
-                f"the saved plan needs {show_bytes(plan.peak_bytes)}, more than --memory-limit; make a new plan"
+                f"the saved plan needs {show_bytes(plan.peak_bytes)}, more than --memory-limit; plan again"
             )
         require_room(plan, free)
         return plan.within(min(x for x in (plan.memory_limit, wanted, free) if x))

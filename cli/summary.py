@@ -74,7 +74,6 @@ def print_summary(source: Source) -> None:
     if found["bytes"]:
         low, high = (f"{x:.6g}" if isinstance(x, float) else str(x) for x in (found["min"], found["max"]))
         span = f"{'magnitudes' if is_complex(found['dtype']) else 'range'} {low} to {high}"
-        click.echo(
-            f"{'no finite values' if found['min'] is None else span}, {found['nan']:,} NaN, {found['inf']:,} inf"
-        )
+        span = "no finite values" if found["min"] is None else span
+        click.echo(f"{span}, {found['nan']:,} NaN, {found['inf']:,} inf")
     click.echo(preview(source))

@@ -81,7 +81,9 @@ def make_plan(network: Network, options: Options) -> Plan:
     tolerated = _TOLERATED_OVERHEAD * _seconds(whole.stages)
 
     def fitted(order: Pairs, spill: bool) -> Plan:
-        return Plan(network, tuple(order), _Fitter(Tree(network, order), limit, spill).fit(2 * len(order)), limit)
+        return Plan(
+            network, tuple(order), _Fitter(Tree(network, order), limit, spill).fit(2 * len(order)), limit
+        )
 
     def rank(plan: Plan) -> tuple[bool, float]:
         return plan.peak_bytes > limit, _seconds(plan.stages)
@@ -149,7 +151,7 @@ class _Fitter:
 
     def fit(self, root: int) -> tuple[Staged, ...]:
         if root not in self.known:
-            choices = [(self._stage(self.tree.part(root, ())),)]
+            choices: list[tuple[Staged, ...]] = [(self._stage(self.tree.part(root, ())),)]
             for cut in self.tree.below(root) if self.spill else ():
                 choices.append((*self.fit(cut), self._stage(self.tree.part(root, (cut,)))))
             self.known[root] = min(choices, key=self._rank)

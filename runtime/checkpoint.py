@@ -65,8 +65,8 @@ class Checkpoint:
             state = json.loads(self._file.read_bytes())
             if (state["format"], state["version"]) != (FORMAT, VERSION):
                 raise EinsumError(
-                    f"{self._file} has format version {state['version']!r}, and this release reads {VERSION}; "
-                    "upgrade triton-einsum"
+                    f"{self._file} has format version {state['version']!r}, "
+                    f"and this release reads {VERSION}; upgrade triton-einsum"
                 )
             plan = saved.from_json(state["plan"], self._network, f"the checkpoint in {self.folder}")
             if state["options"] != self._job["options"] or len(state["inputs"]) != len(self._inputs):
@@ -74,7 +74,8 @@ class Checkpoint:
             for source, was, now in zip(self._inputs, state["inputs"], self._job["inputs"]):
                 if was != now:
                     raise EinsumError(
-                        f"the inputs changed since the checkpoint in {self.folder} ({source.operand.name}); {advice}"
+                        f"the inputs changed since the checkpoint in {self.folder} "
+                        f"({source.operand.name}); {advice}"
                     )
         except EinsumError:
             raise

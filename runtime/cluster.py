@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import distributed
+from distributed.comm.core import CommClosedError
 
 from ..planner.errors import DeviceError, EinsumError
 from ..planner.network import Operand
@@ -51,7 +52,7 @@ def connect(address: str, device: str, launcher: str, timeout: float) -> Iterato
             yield Cluster(client, tasks.Placement(device, launcher, by_name=gpus > 0))
         except distributed.KilledWorker as error:
             raise DeviceError("a slice kept killing its worker; try a lower --memory-limit") from error
-        except (CancelledError, distributed.comm.CommClosedError) as error:
+        except (CancelledError, CommClosedError) as error:
             raise DeviceError(f"lost the Dask scheduler at {address}") from error
 
 

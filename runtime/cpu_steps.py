@@ -90,7 +90,7 @@ def _loop(contraction: Contraction, work: str) -> _Product:
             return np.asarray(np.add.reduce(arrays[0], summed, dtype, out, keepdims=True))
         arguments = [x for array in arrays for x in (array, modes)]
         target = None if out is None else out.squeeze(summed)
-        result = np.einsum(*arguments, kept, out=target, dtype=dtype, casting="unsafe")  # type: ignore[call-overload]
+        result = np.einsum(*arguments, kept, out=target, dtype=dtype, casting="unsafe")
         return np.expand_dims(result, summed)
 
     return product

@@ -18,7 +18,15 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
         return np.dtype(name)
     import ml_dtypes
 
-    return np.dtype(ml_dtypes.bfloat16)
+    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return dtype
+
+
+def limits(name: str) -> Any:
+    """`np.finfo`, for bfloat16 too."""
+    import ml_dtypes
+
+    return ml_dtypes.finfo(numpy_dtype(name))
 
 
 @cache

@@ -83,7 +83,7 @@ def open_peer(name: str, equation: str, arrays: Sequence[Array], device: Device)
 
 
 class Reference:
-    """A seeded sample of the result in double precision, computed on the CPU. It has both ends of each axis."""
+    """A seeded sample of the result, with both ends of each axis, in double precision on the CPU."""
 
     def __init__(self, network: Network, arrays: Sequence[Array], most_work: float = 2e10) -> None:
         kept = [label for label in network.output if label is not None]

@@ -20,7 +20,7 @@ from .device import Buffer, Device
 from .gpu_device import GpuDevice
 from .kernel_device import KernelDevice
 from .program import Program, contractions
-from .trial import Trial, download, upload
+from .trial import Trial, download, upload, zero
 
 # Sides of the products and elements of the copies that measure a device's ceilings.
 _PROBES = {"cuda": (4096, 1 << 28), "cpu": (1536, 1 << 25), "interpret": (32, 1 << 12)}
@@ -51,7 +51,7 @@ class Profiler:
         return measure(self.device.clock, work, self.repeats)
 
     def ceiling(self, kind: str) -> float:
-        """Bytes per second of a large copy for "memory"; for a real dtype, flops per second of a large product."""
+        """For "memory", a large copy's bytes per second; for a dtype, a large product's flops per second."""
         if kind not in self._ceilings:
             side, elements = _PROBES[self.device.name.partition(":")[0]]
             if kind == "memory":
@@ -83,7 +83,12 @@ class Profiler:
                 if step.output not in buffers:
                     buffers[step.output] = device.allocate(instruction.size)
                 tensors = [buffers[node] for node in instruction.tensors]
-                facts = {"equation": equation_of(stage, step), "kernel": "numpy", "tile": "", "launches": []}
+                facts: dict[str, Any] = {
+                    "equation": equation_of(stage, step),
+                    "kernel": "numpy",
+                    "tile": "",
+                    "launches": [],
+                }
                 routine = instruction.routine
                 if isinstance(device, KernelDevice):
                     choice = device.winners.choose(contraction, self.precision, scratch)
@@ -145,12 +150,11 @@ class Profiler:
             except DeviceError:
                 if not routines:
                     raise
-        zero = Contraction((count,), (), contraction.output._replace(strides=(1,)), contraction.compute)
         times: dict[Choice, float] = {}
         wanted = None
         for choice, work in routines.items():
             try:
-                device.routine(zero, "full", 0)(addresses[-1:])  # so that a candidate must write all of it
+                zero(device, contraction, tensors[-1])
                 work()
             except DeviceError:  # some tiles do not compile, or do not fit, on some GPUs
                 if wanted is None:
@@ -173,8 +177,8 @@ class Profiled(NamedTuple):
 
 
 def _agree(got: Array, wanted: Array, dtype: str, precision: str) -> bool:
-    if is_exact(dtype) or got is wanted:
-        return bool(np.array_equal(got, wanted)) or got is wanted
+    if is_exact(dtype):
+        return bool(np.array_equal(got, wanted))
     coarse = precision == "fast" or accumulator(dtype) != dtype
     share = 2e-2 if coarse else 1e-4 if real(dtype) == "float32" else 1e-11
     step = max(1, got.size // 1_000_003)

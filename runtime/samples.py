@@ -24,7 +24,7 @@ def random_values(rng: np.random.Generator, count: int, dtype: str) -> Array:
 
 
 class Sample:
-    """Random data for timing, made when it is first read. A large array repeats its values, which is faster."""
+    """Random data for timing, made when first read. A large array repeats its values, to save time."""
 
     def __init__(self, operand: Operand, seed: int) -> None:
         self.operand, self._seed = operand, seed

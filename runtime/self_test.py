@@ -1,6 +1,6 @@
 """A small job for each kernel, checked against NumPy in double precision."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from .trial import Trial
 class Case(NamedTuple):
     kernel: str
     equation: str
-    shapes: list[tuple[int, ...]]
+    shapes: Sequence[tuple[int, ...]]
     dtype: str
     tolerance: float  # of the relative error
 

@@ -27,7 +27,8 @@ class TorchDevice(GpuDevice):
                 f"torch {torch.__version__} sees no cuda:{index}; install a CUDA build of torch"
             )
         facts = torch.cuda.get_device_properties(index)
-        capability, shared = 10 * facts.major + facts.minor, facts.shared_memory_per_block_optin
+        capability = 10 * facts.major + facts.minor
+        shared = triton.runtime.driver.active.utils.get_device_properties(index)["max_shared_mem"]
         super().__init__(
             index, Gpu(facts.name, capability, facts.multi_processor_count, shared, triton_release())
         )

@@ -29,6 +29,13 @@ def download(device: Device, buffer: Buffer, shape: Sequence[int], dtype: str) -
     return array
 
 
+def zero(device: Device, contraction: Contraction, output: Buffer) -> None:
+    """Clear a step's output, so that whatever runs next must write all of it to be right."""
+    count = contraction.size(contraction.kept)
+    fill = Contraction((count,), (), contraction.output._replace(strides=(1,)), contraction.compute)
+    device.routine(fill.merged(), "full", 0)([output.address])
+
+
 class Trial:
     """A one-step einsum on random operands."""
 

@@ -158,8 +158,8 @@ def run_on(device, equation, arrays, conjugate=(), precision="full", spill=None,
 class Shell:
     """Runs the command in a folder, as a real process."""
 
-    def __init__(self, folder, command=EINSUM, **environment):
-        self.folder, self.command = folder, command
+    def __init__(self, folder, command=EINSUM, timeout=150, **environment):
+        self.folder, self.command, self.timeout = folder, command, timeout
         paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
         self.environment = os.environ | {"PYTHONPATH": paths} | environment
 
@@ -171,7 +171,7 @@ class Shell:
     def __call__(self, *arguments, stdin=b"", code=0, **options):
         with self.start(*arguments, **options) as process:
             try:
-                out, errors = process.communicate(stdin, timeout=150)
+                out, errors = process.communicate(stdin, timeout=self.timeout)
             finally:
                 process.kill()
         assert process.returncode == code and b"Traceback" not in errors, errors.decode()

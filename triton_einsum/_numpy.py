@@ -41,7 +41,7 @@ def einsum_of_arrays(
         wanted = promote(names if out is None else [*names, name_of(out.dtype, "out")])
     casts = [(name, wanted) for name in names if dtype is not None]
     for source, target in casts + ([] if out is None else [(wanted, name_of(out.dtype, "out"))]):
-        if not np.can_cast(*(("float16" if x == "bfloat16" else x) for x in (source, target)), casting):
+        if not np.can_cast(source.replace("bfloat", "float"), target.replace("bfloat", "float"), casting):
             raise EinsumError(f"cannot cast {source} to {target} under casting={casting!r}")
     if casting == "unsafe":
         arrays = [x.astype(numpy_dtype(wanted), copy=False) for x in arrays]
@@ -110,12 +110,12 @@ def _of_foreign(
     equation: str, operands: Sequence[Any], out: Any, dtype: Any, settings: Settings, first: Any
 ) -> Any:
     """Through torch, which takes every device and dtype, and back to the first such operand's library."""
-    import torch
+    from torch.utils.dlpack import from_dlpack
 
     from ._torch import einsum_of_tensors
 
     # Libraries order their own stream against torch's when a DLPack array changes hands.
-    tensors = [torch.from_dlpack(x) if is_foreign(x) else x for x in operands]
+    tensors = [from_dlpack(x) if is_foreign(x) else x for x in operands]
     result = einsum_of_tensors(equation, tensors, None, dtype, settings)
     if hasattr(first, "__array_namespace__"):
         library = first.__array_namespace__()

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from ._api import Settings
 from ._calls import ResidentCall, bind, name_of, operand_at
@@ -37,13 +38,10 @@ def einsum_of_tensors(
         tensors = [x.to(half) if x.is_floating_point() and x.dtype != torch.float64 else x for x in tensors]
     if dtype is not None and not isinstance(dtype, torch.dtype):
         dtype = _TORCH_DTYPES[name_of(dtype)]
-    tracked = torch.is_grad_enabled() and any([x.requires_grad for x in tensors])  # noqa: C419 - the faster
-    if (
-        tracked
-        or torch.compiler.is_compiling()
-        or kind == "meta"
-        or any([type(x) not in _PLAIN for x in tensors])
-    ):  # noqa: C419
+    plain, recording = kind != "meta" and not torch.compiler.is_compiling(), torch.is_grad_enabled()
+    for x in tensors:
+        plain = plain and type(x) in _PLAIN and not (recording and x.requires_grad)
+    if not plain:
         result = _operator(equation, tensors, dtype, "|".join(settings), [], [])
     else:  # the dispatcher would cost more than the launch
         result = _compute(equation, tensors, dtype, settings, (), ())
@@ -66,7 +64,7 @@ def _on_one_device(operands: Sequence[Any]) -> list[torch.Tensor]:
     for i, x in enumerate(tensors):
         if not isinstance(x, torch.Tensor):
             foreign = hasattr(x, "__dlpack__") and not isinstance(x, np.ndarray)
-            tensors[i] = (torch.from_dlpack(x) if foreign else from_numpy(np.array(x))).to(device)
+            tensors[i] = (from_dlpack(x) if foreign else from_numpy(np.array(x))).to(device)
         elif x.device != device:
             if x.ndim:
                 raise EinsumError(

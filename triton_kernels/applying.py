@@ -18,7 +18,7 @@ class Tiling(NamedTuple):
     n_run: int  # columns that are contiguous in the output, and so stored together
     k_run: int
     tiles_m: Variable
-    index: Type
+    index_type: Type
 
 
 def _orders(builder: Builder, product: Product) -> tuple[Order, Order, Order, Order]:

@@ -83,8 +83,9 @@ class _Model:
     def tiles(self, precision: str) -> Iterator[Timed]:
         """Each tile, whole and split, supposing that every load and store is a good one."""
         gpu, method = self.gpu, self.method(precision)
+        rows, columns = map(self.loaded_bytes, self.sides)
         for rated in rated_tiles(self.product.compute, method, self.n, self.k):
-            tile = fitted(rated.tile, *map(self.loaded_bytes, self.sides), method, gpu)
+            tile = fitted(rated.tile, rows, columns, method, gpu)
             if tile is None:
                 continue
             rated, blocks = rated._replace(tile=tile), self.blocks(tile)
@@ -166,7 +167,7 @@ class _Model:
         return once * min(8, (144 if run % 32 and run < 256 else 37) / run)
 
     def planes(self) -> Iterator[Timed]:
-        """float32 from two float16 planes, where the faster product pays for three passes over each operand."""
+        """float32 from two float16 planes: a faster product, after three passes over each operand."""
         product, gpu = self.product, self.gpu
         plain = all(not side.factors and side.tensor.dtype == "float32" for side in self.sides)
         if product.compute != "float32" or not (plain and gpu.fast_tf32) or self.k > _LONGEST_PLANES_SUM:

@@ -38,7 +38,7 @@ class Tiling(NamedTuple):
     steps: Variable | int
     batches: Variable | None  # with `shares`, where the sum is split
     shares: Variable | int
-    index: Type
+    index_type: Type
 
 
 class Output(NamedTuple):
@@ -61,7 +61,7 @@ class Scan(NamedTuple):
     terms: int
     terms_axis: int
     steps: Variable
-    index: Type
+    index_type: Type
 
 
 def packed_pitch(k: int, dtype: str) -> int:
@@ -168,7 +168,7 @@ class _Lowering:
         return self.pack(i, self.product.compute, None)[0]
 
     def pack(self, i: int, dtype: str, peaks: Tensor | None) -> tuple[View, int]:
-        """Rewrite an operand as batch, free, summed; with `peaks`, as two planes. Also gives a plane's size."""
+        """Rewrite an operand as batch, free, summed; with `peaks`, as two planes of the returned size."""
         builder, side, orders = self.builder, self.sides[i], self.orders
         pitch, outer = packed_pitch(self.k, dtype), [*self.free[i], *orders.batch]
         rows, planes = size_of(outer), 2 if peaks else 1

@@ -36,7 +36,7 @@ class Tiling(NamedTuple):
     steps: Variable | int
     chain: int | None
     split: bool
-    index: Type
+    index_type: Type
 
 
 class Arithmetic(NamedTuple):

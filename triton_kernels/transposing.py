@@ -28,7 +28,7 @@ class Tiling(NamedTuple):
     tiles_y: Variable
     tiles_x: Variable | int
     tiles_z: Variable | int
-    index: Type
+    index_type: Type
 
 
 class Planes(NamedTuple):

@@ -1,1 +1,1 @@
-"""One module for each command, loaded when it is used. Those that run jobs start the GPU before NumPy loads."""
+"""One module for each command, loaded on use. Those that run jobs wake the GPU before NumPy loads."""

@@ -49,7 +49,8 @@ def show(as_json: bool) -> None:
         )
     else:
         click.echo(
-            f"{printable(folder)}: {plural(len(entries), 'kernel')}, {show_bytes(size)} of {show_bytes(limit)}; {plural(tuned, 'tuned step')}"
+            f"{printable(folder)}: {plural(len(entries), 'kernel')}, "
+            f"{show_bytes(size)} of {show_bytes(limit)}; {plural(tuned, 'tuned step')}"
         )
 
 

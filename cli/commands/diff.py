@@ -2,12 +2,11 @@ import json
 from math import isfinite
 
 import click
-import ml_dtypes
 import numpy as np
 
 from ...planner.dtypes import is_exact
 from ...planner.text import show_shape
-from ...runtime.dtypes import numpy_dtype
+from ...runtime.dtypes import limits
 from .. import options
 from ..comparing import compare
 from ..errors import FAILED
@@ -17,7 +16,7 @@ from ..summary import facts
 
 
 def _epsilon(dtype: str) -> float:
-    return 0.0 if is_exact(dtype) else float(ml_dtypes.finfo(numpy_dtype(dtype)).eps)
+    return 0.0 if is_exact(dtype) else float(limits(dtype).eps)
 
 
 @click.command("diff", short_help="Compare two arrays within a tolerance.")
@@ -66,7 +65,8 @@ def command(first: str, second: str, rtol: float | None, atol: float | None, as_
         if found.first:
             index, x, y = found.first
             click.echo(
-                f"different: {found.different:,} of {found.elements:,} elements, such as {x} and {y} at {list(index)}; {measures}"
+                f"different: {found.different:,} of {found.elements:,} elements, "
+                f"such as {x} and {y} at {list(index)}; {measures}"
             )
         else:
             click.echo(f"equal within tolerance: {measures}")

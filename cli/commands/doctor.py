@@ -76,6 +76,11 @@ def _examine(name: str, launcher: str) -> dict[str, Any]:
     }
 
 
+def _verdict(test: dict[str, Any]) -> str:
+    error = "not finite" if test["error"] is None else f"{test['error']:.2g}"
+    return f"{test['kernel']} in {test['dtype']} on {test['device']}, error {error}"
+
+
 @click.command("doctor", short_help="Show the GPU, the versions and the route, and test each kernel.")
 @options.device_options
 @options.json_option
@@ -106,13 +111,7 @@ def command(device: str, launcher: str, as_json: bool) -> int:
         ("memory", f"{show_bytes(found['free_bytes'])} free"),
         ("cache", found["cache"]),
         *(("warning", text) for text in found["warnings"]),
-        *(
-            (
-                "ok" if x["ok"] else "FAILED",
-                f"{x['kernel']} in {x['dtype']} on {x['device']}, error {x['error'] and format(x['error'], '.1e')}",
-            )
-            for x in found["tests"]
-        ),
+        *(("ok" if x["ok"] else "FAILED", _verdict(x)) for x in found["tests"]),
     ]
     click.echo(
         json.dumps(found) if as_json else "\n".join(f"{key:<9} {printable(text)}" for key, text in lines)

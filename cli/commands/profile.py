@@ -81,9 +81,7 @@ def command(**given: Any) -> None:
     if given["emit"]:
         gpu = target_gpu(given["gpu"], device)
         report["emitted"] = profiling.emit(plan, gpu, precision, given["emit"])
-        note(
-            f"wrote {plural(len(report['emitted']) // 2, 'kernel')} for sm_{gpu.capability} to {given['emit']}"
-        )
+        note(f"wrote {plural(len(report['emitted']), 'file')} for sm_{gpu.capability} to {given['emit']}")
     if given["trace"]:
         with written(given["trace"]) as path:
             Path(path).write_text(json.dumps(profile_views.as_trace(report)))

@@ -20,7 +20,7 @@ def command(names: tuple[str, ...], as_json: bool) -> None:
       einsum show 'a.npy[0,:4]' --json
     """
     with Workspace() as workspace, Inputs(workspace) as inputs:
-        for name in (member for name in names for member in inputs.all_members(name) or [name]):
+        for name in (member for given in names for member in inputs.all_members(given) or [given]):
             source = inputs.open(name)
             if as_json:
                 click.echo(json.dumps(facts(source)))

@@ -58,9 +58,9 @@ class Inputs(ExitStack):
             raise EinsumError(f"cannot read {text}: no such file")
         shown = "standard input" if text == STANDARD else text
         source = self._open(name, shown)
-        if name.index is None:
+        if name.block is None:
             return source
-        return source.sliced(parse_index(name.index, source.operand.shape, shown))
+        return source.sliced(parse_index(name.block, source.operand.shape, shown))
 
     def all_members(self, text: str) -> list[str]:
         """The names of an .npz file's members, in saved order; none for any other input."""

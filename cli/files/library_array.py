@@ -45,6 +45,6 @@ class LibraryArray:
         found = np.asarray(self.fetch(self.path, self.member, slices))
         block = as_block(raw, box, self.operand)
         found = found.view(block.dtype) if found.dtype.kind == "V" else found
-        block[...] = np.flip(found, [axis for axis, x in enumerate(wanted) if x.step < 0]).reshape(
+        block[...] = np.flip(found, tuple(axis for axis, x in enumerate(wanted) if x.step < 0)).reshape(
             block.shape
         )

@@ -17,7 +17,7 @@ _SHAPE = re.compile(r"(scalar|[0-9]{1,18}(?:[x×][0-9]{1,18})*)(?::(\w+))?")
 class Name(NamedTuple):
     path: str
     member: str | None = None
-    index: str | None = None
+    block: str | None = None  # what stood in brackets
 
 
 def readings(text: str) -> Iterator[Name]:

@@ -106,7 +106,7 @@ class Destination:
 
     @contextmanager
     def receiving(self, operand: Operand, workspace: Workspace, seekable: bool) -> Iterator[Sink]:
-        """A sink for the result, which is delivered if the block ends well. A seekable one is a `FileArray`."""
+        """A sink for the result, delivered if the block ends well. A seekable one is a `FileArray`."""
         self.check(operand)
         with self._named_errors():
             if self.summary or self.member or (self.stream and seekable):

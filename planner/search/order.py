@@ -34,10 +34,8 @@ def find_order(problem: Problem, effort: str, seed: int) -> Pairs:
     else:
         rounds = _ROUNDS[effort] - 1
     for done in range(rounds):
-        if done % 3 < 2:
-            found = _round(problem, sweeps, rng)
-        else:
-            found = anneal(problem, best, sweeps, rng, heat=0.3)
+        polish = done % 3 == 2  # two fresh starts, then a gentle pass over the best so far
+        found = anneal(problem, best, sweeps, rng, heat=0.3) if polish else _round(problem, sweeps, rng)
         best = min(best, found, key=problem.score)
     return depth_first(problem, best)
 

@@ -111,7 +111,7 @@ class DriverDevice(GpuDevice):
             self._enter()
             stream = call(cu.cuStreamCreate, int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
             address = int(call(cu.cuMemHostAlloc, PIECE_BYTES, 0))
-            memory = np.frombuffer((ctypes.c_char * PIECE_BYTES).from_address(address), np.uint8)
+            memory = np.ctypeslib.as_array((ctypes.c_uint8 * PIECE_BYTES).from_address(address))
             lane = self._local.lane = _Lane(stream, address, memory)
         return lane
 

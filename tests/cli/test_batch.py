@@ -12,7 +12,10 @@ def job(equation, inputs, output, **more):
 def test_a_job_reads_an_earlier_jobs_output(shell):
     shell.save(x=np.ones((900, 900)), step=np.full(900, 2.0))
     jobs = [job("ij,j->ji", ["x.npy", "step.npy"], "x.npy") for _ in range(8)]
-    jobs += [job("ij->", ["./x.npy[:1,:1]"], "all.npz:first"), job("ij->", ["x.npy[:2,:1]"], "all.npz:second")]
+    jobs += [
+        job("ij->", ["./x.npy[:1,:1]"], "all.npz:first"),
+        job("ij->", ["x.npy[:2,:1]"], "all.npz:second"),
+    ]
     jobs += [job("", ["all.npz:first"], "sum.npy", add="all.npz:second", scale=2, add_scale="1j")]
     assert all(reply["ok"] for reply in shell.batch(jobs))
     assert shell.load("sum.npy") == 512 + 512j

@@ -55,7 +55,10 @@ def read(*names):
 
 def write(name, array):
     source, destination = MemoryArray(array), Destination(name)
-    with Workspace(destination.folder) as workspace, destination.receiving(source.operand, workspace, False) as sink:
+    with (
+        Workspace(destination.folder) as workspace,
+        destination.receiving(source.operand, workspace, False) as sink,
+    ):
         copy(source, sink)
 
 
@@ -69,7 +72,10 @@ FORMS = {
     "fortran": (npy(np.asfortranarray(A)), A),
     "big-endian complex": (npy(np.asfortranarray(A + 2j).astype(">c8")), A + 2j),
     "bfloat16": (npy(A.astype(ml_dtypes.bfloat16)), A.astype(ml_dtypes.bfloat16)),
-    "python 2, unpadded": (headed("{'shape': (4L, 5L, 6L), 'fortran_order': False, 'descr': '<f4'}", A.tobytes()), A),
+    "python 2, unpadded": (
+        headed("{'shape': (4L, 5L, 6L), 'fortran_order': False, 'descr': '<f4'}", A.tobytes()),
+        A,
+    ),
     "0-d": (npy(np.array(3, ">i2")), np.array(3, "i2")),
     "empty": (npy(np.empty((0, 3))), np.empty((0, 3))),
     "large": (npy(np.asfortranarray(LARGE).astype(">f4")), LARGE),
@@ -143,7 +149,15 @@ def test_a_sub_block_reads_nothing_else(monkeypatch):
     assert sum(sizes) == LARGE[500:503].nbytes
 
 
-@pytest.mark.parametrize(("index", "said"), [("9", "out of range"), ("a", "not an integer"), ("::0", "not an integer"), (":,:,:,:", "indexes 4 axes")])
+@pytest.mark.parametrize(
+    ("index", "said"),
+    [
+        ("9", "out of range"),
+        ("a", "not an integer"),
+        ("::0", "not an integer"),
+        (":,:,:,:", "indexes 4 axes"),
+    ],
+)
 def test_bad_sub_blocks(index, said):
     np.save("x.npy", A)
     with pytest.raises(EinsumError, match=said):
@@ -163,7 +177,9 @@ def test_a_real_file_of_that_name_wins(folder, name):
 
 @pytest.mark.parametrize("file", ["x.npz", "x.h5", "x.safetensors"])
 def test_writing_a_member_keeps_the_others(folder, file):
-    arrays = {dtype: sample((3, 2), dtype) for dtype in ("bool", "uint16", "bfloat16", "float64", "complex64")}
+    arrays = {
+        dtype: sample((3, 2), dtype) for dtype in ("bool", "uint16", "bfloat16", "float64", "complex64")
+    }
     arrays |= {"scalar": np.array(1.5), "empty": np.empty((0, 2))}
     for name, array in [("bool", A), *arrays.items()]:
         write(f"{file}:{name}", array)

@@ -134,8 +134,20 @@ def test_the_old_output_survives_a_signal(shell, number):
 def test_the_old_output_survives_a_full_disk(shell):
     shell.save(a=np.ones(1000))
     (shell.folder / "out.npy").write_text("old")
-    line = shell.refusal("i,j", "a.npy", "a.npy", "-o", "out.npy", code=3, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (9999, 9999)))
-    assert "cannot write out.npy" in line and (shell.folder / "out.npy").read_text() == "old" and not shell.leftovers()
+    line = shell.refusal(
+        "i,j",
+        "a.npy",
+        "a.npy",
+        "-o",
+        "out.npy",
+        code=3,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (9999, 9999)),
+    )
+    assert (
+        "cannot write out.npy" in line
+        and (shell.folder / "out.npy").read_text() == "old"
+        and not shell.leftovers()
+    )
     assert "No space left" in shell.refusal("i,j", "a.npy", "a.npy", "-o", "/dev/full", code=3)
 
 
@@ -175,7 +187,10 @@ def test_equations_that_look_like_something_else(shell):
 
 
 @pytest.mark.parametrize("device", ["cpu", "interpret"])
-@pytest.mark.parametrize(("given", "dtype"), [("float64", "float16"), ("int8", "int64"), ("float32", "complex64"), ("float64", "float32")])
+@pytest.mark.parametrize(
+    ("given", "dtype"),
+    [("float64", "float16"), ("int8", "int64"), ("float32", "complex64"), ("float64", "float32")],
+)
 def test_dtype_casts_the_operands_first(shell, device, given, dtype):
     arrays = shell.save(**dict(zip("ab", (9 * x for x in samples([(20, 30), (30, 40)], given)))))
     done = shell(*PRODUCT, "--dtype", dtype, "--device", device, "--check")
@@ -184,22 +199,44 @@ def test_dtype_casts_the_operands_first(shell, device, given, dtype):
 
 
 def test_a_failed_check_writes_nothing(shell):
-    shell.save(a=np.full(3, 1e30, "float32"), b=np.full(3, 1e-30, "float32"))
-    done = shell("i,i,i->i", "a.npy", "a.npy", "b.npy", "--path", "[(0, 1), (0, 1)]", "--check", "-o", "out.npy", code=1)
-    assert "check failed" in done.stderr and "inf for 1" in done.stderr and not (shell.folder / "out.npy").exists()
+    shell.save(a=np.full((3, 3), 1e30, "float32"), b=np.full((3, 3), 1e-30, "float32"))
+    overflowing = "--path", "[(0, 1), (0, 1)]"
+    done = shell("ij,jk,kl", "a.npy", "a.npy", "b.npy", *overflowing, "--check", "-o", "out.npy", code=1)
+    assert (
+        "check failed" in done.stderr
+        and "inf for 9" in done.stderr
+        and not (shell.folder / "out.npy").exists()
+    )
 
 
 @pytest.mark.parametrize("device", ["cpu", "interpret"])
 @pytest.mark.parametrize("limit", ["1GiB", "3KiB"])
 def test_scale_add_and_conjugate(shell, device, limit):
-    a, b, c = shell.save(**dict(zip("abc", samples([(8, 20), (20, 9), (9,)], ["complex64", "complex64", "float32"]))))
-    options = "--scale", "1+2j", "--add", "c.npy", "--add-scale", -3, "--conj", 1, "--memory-limit", limit, "--check"
+    a, b, c = shell.save(
+        **dict(zip("abc", samples([(8, 20), (20, 9), (9,)], ["complex64", "complex64", "float32"])))
+    )
+    options = (
+        "--scale",
+        "1+2j",
+        "--add",
+        "c.npy",
+        "--add-scale",
+        -3,
+        "--conj",
+        1,
+        "--memory-limit",
+        limit,
+        "--check",
+    )
     got = loaded(shell(*PRODUCT, *options, "--device", device).stdout)
     assert got.dtype == "complex64"
     np.testing.assert_allclose(got, (1 + 2j) * (a @ b.conj()) - 3 * c, atol=1e-4)
 
 
-@pytest.mark.parametrize(("given", "scale", "dtype"), [("int8", 100, "int8"), ("int8", 0.5, "float64"), ("float16", 1e-3, "float16")])
+@pytest.mark.parametrize(
+    ("given", "scale", "dtype"),
+    [("int8", 100, "int8"), ("int8", 0.5, "float64"), ("float16", 1e-3, "float16")],
+)
 def test_a_scale_keeps_the_dtype_where_it_can(shell, given, scale, dtype):
     shell.save(a=np.full(1000, 100, given))
     got = loaded(shell("i->", "a.npy", "--scale", scale).stdout)
@@ -216,7 +253,10 @@ def test_words_from_a_file_and_operands_from_an_archive(shell):
 
 def test_verbose_shows_each_phase(shell, arrays):
     said = shell(*PRODUCT, "-v").stderr
-    assert all(f"{phase} " in said.splitlines()[-1] for phase in ("start", "plan", "compile", "read", "kernels", "write"))
+    assert all(
+        f"{phase} " in said.splitlines()[-1]
+        for phase in ("start", "plan", "compile", "read", "kernels", "write")
+    )
 
 
 def test_help_and_version(shell):
@@ -225,8 +265,19 @@ def test_help_and_version(shell):
         assert b"Example" in shell(*command, "--help").stdout
 
 
-@pytest.mark.parametrize(("words", "offered"), [("einsum pl", "plain,plan"), ("einsum ij a.npy --mem", "plain,--memory-limit"), ("einsum ij a", "file,a")])
+@pytest.mark.parametrize(
+    ("words", "offered"),
+    [
+        ("einsum pl", "plain,plan"),
+        ("einsum ij a.npy --mem", "plain,--memory-limit"),
+        ("einsum ij a", "file,a"),
+    ],
+)
 def test_completion(shell, words, offered):
     assert b"_EINSUM_COMPLETE" in shell("completion", "bash").stdout
-    shell.environment |= {"_EINSUM_COMPLETE": "bash_complete", "COMP_WORDS": words, "COMP_CWORD": str(words.count(" "))}
+    shell.environment |= {
+        "_EINSUM_COMPLETE": "bash_complete",
+        "COMP_WORDS": words,
+        "COMP_CWORD": str(words.count(" ")),
+    }
     assert offered in shell().stdout.decode().split()

@@ -25,7 +25,9 @@ def test_plan_as_json(shell):
 
 def test_plan_as_a_table_and_a_tree(shell):
     shown = shell("plan", *CHAIN, "--image", "tree.png").stdout.decode()
-    assert all(x in shown for x in ("saving of 750x", "peak memory", "* costly", "`- ")) and "\x1b" not in shown
+    assert (
+        all(x in shown for x in ("saving of 750x", "peak memory", "* costly", "`- ")) and "\x1b" not in shown
+    )
     assert (shell.folder / "tree.png").read_bytes().startswith(PNG)
 
 
@@ -46,16 +48,41 @@ def test_names_stay_text_in_a_picture(shell):
 def test_a_saved_plan_runs_and_is_checked(shell):
     arrays = shell.save(**dict(zip("abc", samples([(100, 50), (50, 100), (100, 20)]))))
     job = CHAIN[0], "a.npy", "b.npy", "c.npy"
-    planned = shell.json("plan", *job, "--path", "[[0,1],[0,1]]", "--memory-limit", "30KiB", "--save", "plan.json")
+    planned = shell.json(
+        "plan", *job, "--path", "[[0,1],[0,1]]", "--memory-limit", "30KiB", "--save", "plan.json"
+    )
     assert planned["path"] == [[0, 1], [0, 1]] and planned["slices"] > 1 and planned["peak_bytes"] <= 30 << 10
     assert f"{planned['slices']} slices" in shell(*job, "--plan", "plan.json", "-o", "out.npy", "-v").stderr
     assert_einsum(shell.load("out.npy"), CHAIN[0], arrays)
-    assert "was made for 100x20 float32 where a.npy is 100x50" in shell.refusal(*job[:3], "a.npy", "--plan", "plan.json")
+    assert "was made for 100x20 float32 where a.npy is 100x50" in shell.refusal(
+        *job[:3], "a.npy", "--plan", "plan.json"
+    )
 
 
 def test_profile_with_no_gpu(shell):
-    options = "--against", "torch", "--against", "numpy", "--trace", "trace.json", "--plot", "roof.png", "--emit", "code"
-    done = shell("profile", "ab,bc,cd->da", "300x200:float16", "200x64:float16", "64x64:float16", "--json", "--repeats", 1, *options)
+    options = (
+        "--against",
+        "torch",
+        "--against",
+        "numpy",
+        "--trace",
+        "trace.json",
+        "--plot",
+        "roof.png",
+        "--emit",
+        "code",
+    )
+    done = shell(
+        "profile",
+        "ab,bc,cd->da",
+        "300x200:float16",
+        "200x64:float16",
+        "64x64:float16",
+        "--json",
+        "--repeats",
+        1,
+        *options,
+    )
     report = json.loads(done.stdout)
     assert "times of NumPy on the CPU" in done.stderr and report["device"] == "cpu"
     for step in report["steps"]:
@@ -77,14 +104,30 @@ def test_profile_as_a_table(shell):
 
 
 @pytest.mark.parametrize("limit", ["1GiB", "1500"])
-@pytest.mark.parametrize(("equation", "shapes"), [("iij,jk,l->ki", [(6, 6, 4), (4, 5), (3,)]), ("...i,...i,->...", [(3, 1, 4), (2, 1), ()])])
+@pytest.mark.parametrize(
+    ("equation", "shapes"),
+    [("iij,jk,l->ki", [(6, 6, 4), (4, 5), (3,)]), ("...i,...i,->...", [(3, 1, 4), (2, 1), ()])],
+)
 def test_grad_equals_torchs(shell, equation, shapes, limit):
     arrays = shell.save(**dict(zip("abc", samples(shapes, ["complex128", "float64", "complex128"]))))
     tensors = [torch.tensor(x, requires_grad=True) for x in arrays]
     result = torch.einsum(equation, tensors[0].conj(), tensors[1].cdouble(), tensors[2])
     (cotangent,) = shell.save(g=samples([result.shape], "complex128")[0])
     outputs = "-o", "a.npy", "-o", "db.npy", "-o", "dc.npy"
-    shell("grad", equation, "a.npy", "b.npy", "c.npy", "--conj", 0, "--cotangent", "g.npy", "--memory-limit", limit, *outputs)
+    shell(
+        "grad",
+        equation,
+        "a.npy",
+        "b.npy",
+        "c.npy",
+        "--conj",
+        0,
+        "--cotangent",
+        "g.npy",
+        "--memory-limit",
+        limit,
+        *outputs,
+    )
     for name, wanted in zip(outputs[1::2], torch.autograd.grad(result, tensors, torch.tensor(cotangent))):
         torch.testing.assert_close(torch.from_numpy(shell.load(name)), wanted.resolve_conj())
 
@@ -105,7 +148,15 @@ def test_show(shell):
     array[0, :3] = np.nan, np.inf, np.nan
     shell.save(a=array, many=np.ones((2,) * 12, "complex64"), none=np.ones((0, 2)))
     found = shell.json("show", "a.npy")
-    assert [found[x] for x in ("shape", "dtype", "order", "min", "max", "nan", "inf")] == [[40, 50], "float64", "F", 3, 1999, 2, 1]
+    assert [found[x] for x in ("shape", "dtype", "order", "min", "max", "nan", "inf")] == [
+        [40, 50],
+        "float64",
+        "F",
+        3,
+        1999,
+        2,
+        1,
+    ]
     shown = shell("show", "a.npy", "many.npy", "none.npy").stdout.decode()
     assert np.array2string(array, precision=5, max_line_width=100) in shown and "magnitudes 1 to 1" in shown
 
@@ -142,10 +193,16 @@ def test_random(shell):
     a, b, c = map(shell.load, ("a.npy", "b.npy", "c.npy"))
     assert (a.shape, a.dtype, c.shape, c.dtype.name) == ((2000, 600), "float32", (), "bfloat16")
     assert abs(a.mean()) < 0.01 and abs(a.std() - 1) < 0.01 and abs((a * b).mean()) < 0.01
-    assert shell("random", "2000x600").stdout == (shell.folder / "a.npy").read_bytes() != shell("random", "2000x600", "--seed", 1).stdout
+    assert (
+        shell("random", "2000x600").stdout
+        == (shell.folder / "a.npy").read_bytes()
+        != shell("random", "2000x600", "--seed", 1).stdout
+    )
     assert "is not a shape" in shell.refusal("random", "2,3")
 
 
 def test_doctor_with_no_gpu(shell):
     shown = shell("doctor").stdout.decode()
-    assert "running on the CPU" in shown and "planes in float32 on interpret" in shown and "FAILED" not in shown
+    assert (
+        "running on the CPU" in shown and "planes in float32 on interpret" in shown and "FAILED" not in shown
+    )

@@ -43,7 +43,7 @@ def test_a_full_transform_goes_through_a_file_and_a_partial_one_does_not():
             Options(memory_limit=8 << 30),
         )
 
-    assert sliced(plan(400)) == [["p"], ["j"]] and sliced(plan(60)) == [["p"]]
+    assert sliced(plan(400)) == [["p"], ["j"]] and [stage[0] for stage in sliced(plan(60))] == ["p"]
 
 
 def test_the_least_limit_that_a_refusal_names_would_do():

@@ -9,7 +9,6 @@ from triton_einsum import EinsumError, einsum
 from triton_einsum.runtime import interpret
 from triton_einsum.runtime.torch_arrays import from_numpy, to_numpy
 
-
 from ..support import CASES, Shell, assert_case, assert_einsum, name_of, samples
 
 
@@ -49,7 +48,9 @@ def test_numpys_forms_of_call():
     assert einsum(b, [500, 100], b, [500, 99]).shape == (5, 5)
 
 
-@pytest.mark.parametrize("optimize", [True, False, "greedy", "optimal", "size", ["einsum_path", (0, 2), (0, 1)], ("greedy", 100)])
+@pytest.mark.parametrize(
+    "optimize", [True, False, "greedy", "optimal", "size", ["einsum_path", (0, 2), (0, 1)], ("greedy", 100)]
+)
 def test_optimize(optimize):
     arrays = samples([(2, 3), (3, 4), (4, 5)])
     assert_einsum(einsum("ab,bc,cd", *arrays, optimize=optimize), "ab,bc,cd", arrays)
@@ -129,7 +130,9 @@ def test_awkward_numpy_arrays():
 @pytest.mark.parametrize("device", ["cpu", "interpret"])
 def test_memory_limit(device):
     arrays = samples([(30, 7), (30, 9), (7, 9, 5)])
-    assert_einsum(on_tensors("ai,aj,ijk->ka", arrays, memory_limit="3KiB", device=device), "ai,aj,ijk->ka", arrays)
+    assert_einsum(
+        on_tensors("ai,aj,ijk->ka", arrays, memory_limit="3KiB", device=device), "ai,aj,ijk->ka", arrays
+    )
 
 
 class Foreign:
@@ -153,7 +156,9 @@ def test_dlpack_arrays_come_back_as_their_own_kind():
 
 def test_plan():
     arrays = samples([(100, 5), (5, 100), (100, 2)])
-    plan = triton_einsum.plan("a b, b c, c d -> a d", arrays[0], (5, 100), (100, 2), words=True, optimize="flops")
+    plan = triton_einsum.plan(
+        "a b, b c, c d -> a d", arrays[0], (5, 100), (100, 2), words=True, optimize="flops"
+    )
     assert (plan.shape, plan.dtype, plan.path, plan.flops) == ((100, 2), "float32", [(1, 2), (0, 1)], 4000)
     assert "peak memory" in str(plan)
     assert_einsum(plan(*arrays), "ab,bc,cd", arrays)

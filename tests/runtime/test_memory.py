@@ -121,7 +121,10 @@ def test_large_cases_plan_within_the_limit_at_little_cost(name, shell):
 
 def test_four_index_transform_of_eight_times_the_limit_under_a_cap(tmp_path):
     side, limit = 80, 80**4
-    measured = "import os, sys; _, status, used = os.wait4(os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0); print(used.ru_maxrss << 10); sys.exit(status > 0)"
+    measured = """import os, sys
+_, status, used = os.wait4(os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0)
+print(used.ru_maxrss << 10)
+sys.exit(status > 0)"""
     shell = Shell(tmp_path, [sys.executable, "-c", measured, *EINSUM], OPENBLAS_NUM_THREADS="2")
     shell(
         "random",

@@ -101,7 +101,10 @@ def cluster():
         "dashboard_address": None,
         "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"},
     }
-    with distributed.LocalCluster(n_workers=2, threads_per_worker=1, **options) as local, distributed.Client(local) as client:
+    with (
+        distributed.LocalCluster(n_workers=2, threads_per_worker=1, **options) as local,
+        distributed.Client(local) as client,
+    ):
         yield client
 
 

@@ -56,9 +56,7 @@ def pretend_that_torch_has_a_gpu():
     from triton_einsum.runtime import torch_device, triton_launcher
 
     stream = SimpleNamespace(cuda_stream=0, synchronize=lambda: None)
-    facts = SimpleNamespace(
-        name="Stand-in", major=9, minor=0, multi_processor_count=132, shared_memory_per_block_optin=227 << 10
-    )
+    facts = SimpleNamespace(name="Stand-in", major=9, minor=0, multi_processor_count=132)
     answers = {
         "is_available": True,
         "device_count": 1,

@@ -50,15 +50,15 @@ def products(
 def apply(
     large: tl.tuple, small: tl.tuple, target: tl.tuple, tiling: tl.tuple, COMPUTE: tl.constexpr
 ) -> None:
-    batch = (tl.program_id(0) // tiling.tiles_m).to(tiling.index)
-    m = span(tl.program_id(0) % tiling.tiles_m, tiling.m, tiling.index)[:, None]
+    batch = (tl.program_id(0) // tiling.tiles_m).to(tiling.index_type)
+    m = span(tl.program_id(0) % tiling.tiles_m, tiling.m, tiling.index_type)[:, None]
     for run in tl.static_range(tiling.k // tiling.k_run):
-        k = span(run, tiling.k_run, tiling.index)[None, :]
+        k = span(run, tiling.k_run, tiling.index_type)[None, :]
         loaded = unstack(fetch(large, (batch, m, k), 0).to(COMPUTE))
         if run == 0:  # noqa: SIM108 - `columns` does not exist yet
             columns = loaded
         else:
             columns = columns + loaded
     for run in tl.static_range(tiling.n // tiling.n_run):
-        n = span(run, tiling.n_run, tiling.index)[None, :]
+        n = span(run, tiling.n_run, tiling.index_type)[None, :]
         put(target, (batch, m, n), 0, products(columns, small, batch, run * tiling.n_run, 1, tiling.n_run))

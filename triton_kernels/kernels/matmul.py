@@ -68,18 +68,18 @@ def repair(
     row: tl.tensor,
     column: tl.tensor,
 ) -> None:
-    """Compute a tile with plain multiply-adds, in patches so small that they add no registers to the kernel."""
+    """Compute a tile with plain multiply-adds, in patches too small to add registers to the kernel."""
     HEIGHT: tl.constexpr = 32 if tiling.m >= 64 else 16
     WIDTH: tl.constexpr = 32 if tiling.n >= 64 else 16
     DOWN: tl.constexpr = tiling.m // HEIGHT
     ACROSS: tl.constexpr = tiling.n // WIDTH
     for patch in range(DOWN * ACROSS):
-        m = span(row * DOWN + patch // ACROSS, HEIGHT, tiling.index)
-        n = span(column * ACROSS + patch % ACROSS, WIDTH, tiling.index)
+        m = span(row * DOWN + patch // ACROSS, HEIGHT, tiling.index_type)
+        n = span(column * ACROSS + patch % ACROSS, WIDTH, tiling.index_type)
         total = tl.zeros((HEIGHT, WIDTH), tl.float64)
         for step in tl.range(share, tiling.steps, tiling.shares, num_stages=1):
             for part in tl.range(tiling.k // 16, num_stages=1):
-                k = span(step * (tiling.k // 16) + part, 16, tiling.index)
+                k = span(step * (tiling.k // 16) + part, 16, tiling.index_type)
                 x = operand_tile(a, batch, m, k, tl.float32)
                 y = operand_tile(b, batch, k, n, tl.float32)
                 total += tl.dot(x, y, input_precision="ieee").to(tl.float64)
@@ -105,9 +105,9 @@ def matmul(
         if tl.load(flags + tl.program_id(0)) == 0:
             return
     slab, row, column = place(tl.program_id(0), tiling)
-    slab = slab.to(tiling.index)
-    m = span(row, tiling.m, tiling.index)
-    n = span(column, tiling.n, tiling.index)
+    slab = slab.to(tiling.index_type)
+    m = span(row, tiling.m, tiling.index_type)
+    n = span(column, tiling.n, tiling.index_type)
     if tiling.batches is None:
         batch = slab
         share = 0
@@ -117,7 +117,7 @@ def matmul(
 
     total = tl.zeros((tiling.m, tiling.n), tl.float64 if COMPUTE.is_fp64() else tl.float32)
     for step in range(share, tiling.steps, tiling.shares):
-        k = span(step, tiling.k, tiling.index)
+        k = span(step, tiling.k, tiling.index_type)
         x = operand_tile(a, batch, m, k, COMPUTE)
         y = operand_tile(b, batch, k, n, COMPUTE)
         if METHOD == "split3":

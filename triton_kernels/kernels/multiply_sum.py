@@ -27,7 +27,7 @@ def add_terms(
     tiling: tl.tuple,
     arithmetic: tl.tuple,
 ) -> tl.tuple:
-    r = along(span(step, tiling.terms, tiling.index), tiling.terms_axis)
+    r = along(span(step, tiling.terms, tiling.index_type), tiling.terms_axis)
     x, y = fetch_numbers(factors[0], o, r, arithmetic.accumulator)
     for i in tl.static_range(1, len(factors)):
         u, v = fetch_numbers(factors[i], o, r, arithmetic.accumulator)
@@ -47,7 +47,7 @@ def multiply_sum(
     factors: tl.tuple, addend: tl.tuple, target: tl.tuple, tiling: tl.tuple, arithmetic: tl.tuple
 ) -> None:
     """A block sums its share of the terms for a run of outputs."""
-    outputs = span(tl.program_id(0), tiling.outputs, tiling.index)
+    outputs = span(tl.program_id(0), tiling.outputs, tiling.index_type)
     o = along(outputs, 1 - tiling.terms_axis)
     if tiling.split:
         share, shares = tl.program_id(1), tl.num_programs(1)
@@ -73,7 +73,7 @@ def multiply_sum(
     real = tl.sum(real, tiling.terms_axis)[None, :]
     imaginary = tl.sum(imaginary, tiling.terms_axis)[None, :]
     where = outputs[None, :]
-    slab = tl.zeros((1, 1), tiling.index) + share
+    slab = tl.zeros((1, 1), tiling.index_type) + share
     if addend is not None:
         u, v = fetch_numbers(addend, where, slab, arithmetic.accumulator)
         real += u

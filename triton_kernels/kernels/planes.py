@@ -36,12 +36,12 @@ def split_planes(values: tl.tensor, peaks: tl.tensor) -> tl.tuple:
 def scan_rows(source: tl.tuple, known: tl.tuple, pitch: tl.tensor, scan: tl.tuple) -> None:
     """Store, for each row: its peak exponent, whether the planes lose bits of it, how many elements are
     not zero, and the sum of their exponents once scaled."""
-    rows = span(tl.program_id(0), scan.rows, scan.index)
+    rows = span(tl.program_id(0), scan.rows, scan.index_type)
     r = along(rows, 1 - scan.terms_axis)
     zeros = (r * 0 + along(tl.arange(0, scan.terms), scan.terms_axis) * 0).to(tl.int32)
     highest, lowest, count, exponents = zeros, zeros + 255, zeros, zeros
     for step in range(scan.steps):
-        k = along(span(step, scan.terms, scan.index), scan.terms_axis)
+        k = along(span(step, scan.terms, scan.index_type), scan.terms_axis)
         bits = fetch(source, (r, k), 0).to(tl.int32, bitcast=True) & 0x7FFFFFFF
         exponent = tl.where(bits >> 23 == 0, SUBNORMAL, bits >> 23)
         highest = tl.maximum(highest, exponent)
@@ -73,12 +73,12 @@ def planes(
     a: tl.tuple, b: tl.tuple, output: tl.tuple, tiling: tl.tuple, flags: tl.tensor, terms: tl.tensor
 ) -> None:
     batch, row, column = place(tl.program_id(0), tiling)
-    batch = batch.to(tiling.index)
-    m = span(row, tiling.m, tiling.index)
-    n = span(column, tiling.n, tiling.index)
+    batch = batch.to(tiling.index_type)
+    m = span(row, tiling.m, tiling.index_type)
+    n = span(column, tiling.n, tiling.index_type)
     total = tl.zeros((tiling.m, tiling.n), tl.float32)
     for step in range(tiling.steps):
-        k = span(step, tiling.k, tiling.index)
+        k = span(step, tiling.k, tiling.index_type)
         x_high = fetch_tile(a.halves, batch, m, k, 0)
         y_high = fetch_tile(b.halves, batch, k, n, 0)
         part = tl.dot(fetch_tile(a.halves, batch, m, k, a.pitch), y_high)

@@ -47,18 +47,18 @@ def transpose(
 ) -> None:
     """x runs along the source's fastest modes, y along the target's, and z along those of both."""
     block = tl.program_id(0)
-    z = span(block % tiling.tiles_z, tiling.z, tiling.index)
+    z = span(block % tiling.tiles_z, tiling.z, tiling.index_type)
     block //= tiling.tiles_z
-    y = span(block % tiling.tiles_y, tiling.y, tiling.index)
+    y = span(block % tiling.tiles_y, tiling.y, tiling.index_type)
     block //= tiling.tiles_y
-    x = span(block % tiling.tiles_x, tiling.x, tiling.index)
-    rest = (block // tiling.tiles_x).to(tiling.index)
+    x = span(block % tiling.tiles_x, tiling.x, tiling.index_type)
+    rest = (block // tiling.tiles_x).to(tiling.index_type)
 
     indices = (rest, y[:, None, None], x[None, :, None], z[None, None, :])
     loaded = fetch(source, indices, 0)
     for i in tl.static_range(len(twists)):
         values = twisted(loaded, twists[i])
-        shift = tl.cast(twist_pitch, tiling.index) * i
+        shift = tl.cast(twist_pitch, tiling.index_type) * i
         if planes is None:
             put_block(target, rest, y, x, z, shift, values)
         else:

@@ -1,0 +1,70 @@
+"""The wheel, the benchmarks and the examples in the docs."""
+
+import json
+import re
+import shutil
+import sys
+import zipfile
+
+import pytest
+
+import triton_einsum
+
+from .support import EINSUM, ROOT, Shell
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def test_the_wheel_installs_one_name_and_runs(tmp_path):
+    source = tmp_path / "source"
+    shutil.copytree(
+        ROOT, source, symlinks=True, ignore=shutil.ignore_patterns(".*", "tests", "build", "*.egg-info")
+    )
+    Shell(source, [sys.executable, "-m", "build", "--wheel", "--no-isolation"])()
+    (wheel,) = source.glob("dist/*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(tmp_path / "site")
+    assert {x.name for x in (tmp_path / "site").iterdir() if x.suffix != ".dist-info"} == {"triton_einsum"}
+    assert (tmp_path / "site/triton_einsum/py.typed").exists()
+    shell = Shell(tmp_path, PYTHONPATH=str(tmp_path / "site"))
+    shell("random", "20x30", "-o", "a.npy")
+    assert "check passed" in shell("ij,kj", "a.npy", "a.npy", "--device", "interpret", "--check").stderr
+
+
+def test_the_public_names():
+    assert triton_einsum.__all__ == ["DeviceError", "EinsumError", "Plan", "__version__", "einsum", "plan"]
+
+
+def test_the_kernel_benchmark_checks_and_records(tmp_path):
+    Shell(tmp_path, [sys.executable, "-m", "benchmarks.kernels"])(
+        "batch_matmul", "--only", "b2-m32", "--device", "cpu", "--repeats", 1, "--out", "."
+    )
+    figures = json.loads((tmp_path / "kernels.json").read_text())
+    (row,) = figures["suites"]["batch_matmul"]
+    assert row["right"] and row["torch"]["speedup"] > 0 and "torch" in figures["versions"]
+    assert (tmp_path / "kernels.png").stat().st_size
+
+
+def blocks_of(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    "page", [x for x in PAGES if blocks_of(x, "(?:bash|python)")], ids=lambda page: page.name
+)
+def test_examples_run_as_pasted(page, tmp_path):
+    """Blocks marked `bash` and `python`. Those marked `sh` install something or need other machines."""
+    command = tmp_path / "bin/einsum"
+    command.parent.mkdir()
+    command.write_text(f'#!/bin/sh\nexec {" ".join(EINSUM)} "$@"\n')
+    command.chmod(0o755)
+    shell = Shell(tmp_path, [])
+    shell.environment["PATH"] = f"{command.parent}:{shell.environment['PATH']}"
+    shell("bash", "-euo", "pipefail", "-c", "\n".join(blocks_of(page, "bash")))
+    shell(sys.executable, "-c", "\n".join(blocks_of(page, "python")))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    links = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+    assert not [link for link in links if not (page.parent / link).exists()]
