@@ -25,7 +25,7 @@ from .common import FOLDER, save
 EINSUM = [sys.executable, "-m", "triton_einsum"]
 _COMPUTE = {
     "numpy": "np.einsum('ij,jk->ik', a, b, optimize=True)",
-    "torch": "torch.einsum('ij,jk->ik', torch.from_numpy(a).cuda(), torch.from_numpy(b).cuda()).cpu().numpy()",
+    "torch": "torch.einsum('ij,jk->ik', *(torch.from_numpy(x).cuda() for x in (a, b))).cpu().numpy()",
     "cupy": "cupy.einsum('ij,jk->ik', cupy.asarray(a), cupy.asarray(b)).get()",
 }
 _SCRIPT = """import numpy as np, {library}

@@ -146,9 +146,8 @@ def main(suites: tuple[str, ...], only: str, name: str, repeats: int, out: Path)
         against = ", ".join(
             f"{x:.2f}x {peer}" for peer in ("torch", "cutensor") for x in speedups([row], peer)
         )
-        click.echo(
-            f"{title} {row['name']}: {row['seconds'] * 1e6:.1f} us, {against}{'' if row['right'] else ', WRONG'}"
-        )
+        verdict = "" if row["right"] else ", WRONG"
+        click.echo(f"{title} {row['name']}: {row['seconds'] * 1e6:.1f} us, {against}{verdict}")
         save(out / "kernels.json", str(device), {"ceilings": profiler.ceilings(), "suites": results})
     save_picture(str(out / "kernels.png"), partial(draw, results, str(device)))
     click.echo(summary(results))

@@ -10,6 +10,7 @@ from .device import Buffer, Device, Transfer
 
 # A file's time has a coarse grain, so one that is younger could change again and look the same.
 _SETTLED_NANOSECONDS = 2 * 10**9
+_MOST_ENTRIES = 64  # so that a stream of files that are each read once recycles its buffers
 
 
 class InputCache:
@@ -22,7 +23,7 @@ class InputCache:
 
     def resize(self, room: int) -> None:
         self._room = max(0, room)
-        while self._held > self._room:
+        while self._held > self._room or len(self._entries) > _MOST_ENTRIES:
             self._held -= self._entries.popitem(last=False)[1][2]
 
     def load(self, source: Source, box: Box) -> tuple[Buffer, Transfer]:

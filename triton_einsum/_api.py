@@ -163,9 +163,9 @@ def _dispatch(
     equation: str, operands: Sequence[Any], out: Any, dtype: Any, settings: Settings, order: str, casting: str
 ) -> Any:
     if _has_tensor(operands):
-        from ._torch import einsum_of_tensors
+        import triton_einsum._torch as tensors  # the form of import that costs least when repeated
 
-        return einsum_of_tensors(equation, operands, out, dtype, settings)
+        return tensors.einsum_of_tensors(equation, operands, out, dtype, settings)
     from ._numpy import einsum_of_arrays
 
     return einsum_of_arrays(equation, operands, out, dtype, settings, order, casting)

@@ -4,8 +4,8 @@ A gradient is an einsum in which the cotangent and an operand have traded places
 that. So one operator serves every order: `exchanged` lists the places that have been traded so far.
 """
 
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -31,20 +31,24 @@ _TORCH_DTYPES = {name: getattr(torch, name) for name in DTYPES}
 def einsum_of_tensors(
     equation: str, operands: Sequence[Any], out: Any, dtype: Any, settings: Settings
 ) -> Any:
-    tensors = _on_one_device(operands)
-    kind = tensors[0].device.type
-    if dtype is None and kind != "meta" and torch.is_autocast_enabled(kind):
+    """Every call comes through here, so it asks each tensor for as little as it can."""
+    place, plain, recording = None, not torch.compiler.is_compiling(), torch.is_grad_enabled()
+    for x in operands:
+        device = x.device if isinstance(x, torch.Tensor) else None
+        if device is None or (place is not None and device != place):
+            return einsum_of_tensors(equation, _on_one_device(operands), out, dtype, settings)
+        place, plain = device, plain and type(x) in _PLAIN and not (recording and x.requires_grad)
+    assert place is not None
+    kind = "cuda" if operands[0].is_cuda else "cpu" if operands[0].is_cpu else ""
+    if dtype is not None:
+        dtype = dtype if isinstance(dtype, torch.dtype) else _TORCH_DTYPES[name_of(dtype)]
+    elif kind and torch.is_autocast_enabled(kind):
         half = torch.get_autocast_dtype(kind)
-        tensors = [x.to(half) if x.is_floating_point() and x.dtype != torch.float64 else x for x in tensors]
-    if dtype is not None and not isinstance(dtype, torch.dtype):
-        dtype = _TORCH_DTYPES[name_of(dtype)]
-    plain, recording = kind != "meta" and not torch.compiler.is_compiling(), torch.is_grad_enabled()
-    for x in tensors:
-        plain = plain and type(x) in _PLAIN and not (recording and x.requires_grad)
-    if not plain:
-        result = _operator(equation, tensors, dtype, "|".join(settings), [], [])
-    else:  # the dispatcher would cost more than the launch
-        result = _compute(equation, tensors, dtype, settings, (), ())
+        operands = [x.to(half) if x.is_floating_point() and x.dtype != torch.float64 else x for x in operands]
+    if plain and kind:  # torch's dispatcher would cost more than the launch
+        result = _compute(equation, operands, dtype, settings, (), (), place)
+    else:
+        result = _operator(equation, list(operands), dtype, "|".join(settings), [], [])
     if out is None:
         return result
     if not isinstance(out, torch.Tensor) or out.shape != result.shape:
@@ -81,19 +85,18 @@ def _compute(
     settings: Settings,
     exchanged: tuple[int, ...],
     shape: tuple[int, ...],
+    place: torch.device,
 ) -> torch.Tensor:
     buffers, facts = [], []
-    for i, x in enumerate(tensors):
-        if x.layout != torch.strided:
-            raise EinsumError(f"operand {i} is a {x.layout} tensor; make it dense")
+    for x in tensors:
+        if x.layout is not torch.strided:
+            raise EinsumError(f"operand {len(facts)} is a {x.layout} tensor; make it dense")
         x = x.resolve_neg() if x.is_neg() else x
         address = x.data_ptr()
         buffers.append(Buffer(address, x))
         facts.append((x.shape, x.dtype, x.stride(), address % ALIGNMENT, x.is_conj()))
-    place = tensors[0].device
-    call = _prepared(equation, tuple(facts), dtype, settings, exchanged, shape, place)
-    make = torch.zeros if call.sliced and exchanged else torch.empty
-    result = make(call.shape, dtype=_TORCH_DTYPES[call.network.dtype], device=place)
+    call, allocate = _prepared(equation, tuple(facts), dtype, settings, exchanged, shape, place)
+    result = allocate()
     call(buffers, Buffer(result.data_ptr(), result))
     return result
 
@@ -107,7 +110,7 @@ def _prepared(
     exchanged: tuple[int, ...],
     shape: tuple[int, ...],
     place: torch.device,
-) -> ResidentCall:
+) -> tuple[ResidentCall, Callable[[], torch.Tensor]]:
     layouts = [Layout(strides, alignment_of(offset)) for _, _, strides, offset, _ in facts]
     operands = [
         operand_at(size, name_of(kind, f"operand {i}"), layouts[i], conjugate)
@@ -116,7 +119,9 @@ def _prepared(
     network = _network(equation, operands, dtype, settings, exchanged, shape)
     if exchanged and settings[0].startswith(("[", "(")):  # a given order was for another network
         settings = ("time", *settings[1:])
-    return ResidentCall(network, layouts, settings, _device(place, settings[3]))
+    call = ResidentCall(network, layouts, settings, _device(place, settings[3]))
+    make = torch.zeros if call.sliced and exchanged else torch.empty
+    return call, partial(make, network.shape, dtype=_TORCH_DTYPES[network.dtype], device=place)
 
 
 def _network(
@@ -170,7 +175,9 @@ def _operator(
     shape: list[int],
 ) -> torch.Tensor:
     """`shape` is the result's, once anything has been exchanged."""
-    return _compute(equation, tensors, dtype, _unpacked(settings), tuple(exchanged), tuple(shape))
+    return _compute(
+        equation, tensors, dtype, _unpacked(settings), tuple(exchanged), tuple(shape), tensors[0].device
+    )
 
 
 @_operator.register_fake

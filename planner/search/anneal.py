@@ -6,14 +6,19 @@ from random import Random
 from .problem import Pairs, Problem, in_order
 
 
-def anneal(problem: Problem, pairs: Pairs, sweeps: int, rng: Random, heat: float = 1.0) -> Pairs:
-    """The best tree seen in `sweeps` passes over the nodes, cooling from the temperature `heat`."""
+def anneal(
+    problem: Problem, pairs: Pairs, sweeps: int, rng: Random, heat: float = 1.0, traffic: bool = True
+) -> Pairs:
+    """The best tree seen in `sweeps` passes over the nodes, cooling from the temperature `heat`.
+
+    Without `traffic`, the time that intermediates take to write and read is left out.
+    """
     leaves, size, random = len(problem.leaves), problem.size, rng.random
     legs = problem.legs(pairs)
     children = [(-1, -1)] * leaves + pairs
 
     # A stand-in for the objective that a rotation can update: multiply-adds, plus a toll on each result.
-    rate = problem.element_cost if problem.minimize == "time" else 0.0
+    rate = problem.element_cost if traffic and problem.minimize == "time" else 0.0
     limit = 1.0 if problem.minimize == "size" else problem.size_limit
     tolled = rate > 0 or limit < inf
 

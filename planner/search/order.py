@@ -44,7 +44,12 @@ def _round(problem: Problem, sweeps: int, rng: Random) -> Pairs:
     """Anneal the best of some quick orders."""
     tries = max(1, sweeps // 600)
     starts = [search(problem, rng) for search in (greedy, eliminate) for _ in range(tries)]
-    return anneal(problem, min(starts, key=problem.score), sweeps, rng)
+    start = min(starts, key=problem.score)
+    if problem.minimize != "time":
+        return anneal(problem, start, sweeps, rng)
+    # Arithmetic alone is a smoother landscape, so it finds the tree's outline, and time refines that.
+    outline = anneal(problem, start, sweeps - sweeps // 3, rng, traffic=False)
+    return anneal(problem, outline, sweeps // 3 + 1, rng, heat=0.3)
 
 
 def depth_first(problem: Problem, pairs: Pairs) -> Pairs:
