@@ -116,15 +116,8 @@ def draw_roofline(report: dict[str, Any], figure: Any) -> None:
     for dtype, rate in report["ceilings"]["tflops"].items() or [("memory", np.inf)]:
         axes.loglog(span, np.minimum(span * bandwidth, rate), label=f"{dtype} ceiling")
     for number, ((step, work), intensity) in enumerate(zip(points, intensities), 1):
-        place = intensity, work / step["seconds"] / 1e12
-        axes.scatter(*place, color="black", zorder=3)
-        axes.annotate(
-            f"{number}: {shorten(step['equation'], 30)}",
-            place,
-            (6, -10),
-            textcoords="offset points",
-            parse_math=False,
-        )
+        label = f"{number}: {shorten(step['equation'], 30)}" if number <= 10 else None
+        axes.loglog(intensity, work / step["seconds"] / 1e12, "o", label=label)
     axes.set(xlabel="flops for each byte", ylabel="TFLOP/s")
     axes.set_title(report["device"], parse_math=False)
     axes.grid(alpha=0.3)

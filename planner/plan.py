@@ -52,7 +52,7 @@ class Plan:
         """The most bytes of tensors alive at once. Kernels get scratch from what the limit leaves."""
         return max(x.stage.peak_bytes for x in self.stages)
 
-    def within(self, memory_limit: int) -> "Plan":
+    def within(self, memory_limit: int | None) -> "Plan":
         """The same plan, with its kernels' scratch taken from another limit."""
         return replace(self, memory_limit=memory_limit)
 

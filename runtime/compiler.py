@@ -2,12 +2,14 @@
 
 import os
 import pickle
+import re
 import subprocess
 import sys
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
-from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
 
 from ..planner.errors import DeviceError
 from ..triton_kernels import kernels
@@ -18,10 +20,12 @@ from .kernel_cache import KernelCache
 
 @cache
 def triton_version() -> str:
-    try:
-        return metadata.version("triton")
-    except metadata.PackageNotFoundError:
-        raise DeviceError("Triton is not installed; install it, or use --device cpu") from None
+    """Read from its source: importing Triton, or even `importlib.metadata`, would slow every job."""
+    spec = find_spec("triton")
+    source = Path(spec.origin).read_text() if spec and spec.origin else ""
+    if found := re.search(r"__version__ = .([^'\"]+)", source):
+        return found[1]
+    raise DeviceError("Triton is not installed; install it, or use --device cpu")
 
 
 def triton_release() -> tuple[int, int]:

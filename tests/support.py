@@ -32,7 +32,7 @@ def lines_of(path):
 
 CASES = [case for path in sorted(DATA.glob("cases/*.jsonl")) for case in lines_of(path)]
 LARGE = lines_of(DATA / "large.jsonl")
-NETWORKS = json.loads((DATA / "networks.json").read_text())
+NETWORKS = json.loads((ROOT / "benchmarks/suites/networks.json").read_text())
 
 
 def suite(name):

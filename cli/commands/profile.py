@@ -65,6 +65,15 @@ def command(**given: Any) -> None:
         monitor.seconds["start"] = process_age()
         with monitor.phase("plan"):
             plan = plan_for(job.network, options.planning_from(given)).within(device.default_limit())
+
+        def emit() -> list[str]:
+            gpu = target_gpu(given["gpu"], device)
+            files = profiling.emit(plan.within(None), gpu, precision, given["emit"])
+            note(f"wrote {plural(len(files), 'file')} for sm_{gpu.capability} to {given['emit']}")
+            return files
+
+        # First, since timing on a CPU can take long; but tuning may change the kernels.
+        emitted = emit() if given["emit"] and not given["tune"] else []
         if plan.peak_bytes > device.default_limit():
             raise EinsumError(
                 f"profiling needs all of the job's {show_bytes(plan.peak_bytes)} on the device, which has "
@@ -79,9 +88,7 @@ def command(**given: Any) -> None:
         report = profiling.report(request, job, plan, profiler, given["against"], given["tune"])
     report["phases"] = monitor.seconds
     if given["emit"]:
-        gpu = target_gpu(given["gpu"], device)
-        report["emitted"] = profiling.emit(plan, gpu, precision, given["emit"])
-        note(f"wrote {plural(len(report['emitted']), 'file')} for sm_{gpu.capability} to {given['emit']}")
+        report["emitted"] = emit() if given["tune"] else emitted
     if given["trace"]:
         with written(given["trace"]) as path:
             Path(path).write_text(json.dumps(profile_views.as_trace(report)))
