@@ -3,7 +3,6 @@
 import json
 import os
 import queue
-import signal
 import sys
 import threading
 from collections.abc import Iterable
@@ -56,6 +55,7 @@ class Pipeline:
         self._finishing: queue.Queue[_Started] = queue.Queue(_IN_FLIGHT - 2)
         self._unfinished: dict[int, _Started] = {}
         self._all_ok, self._was_large = True, False
+        self._unheard: OSError | None = None
 
     def run(self, lines: Iterable[str]) -> bool:
         """Whether every job succeeded."""
@@ -66,7 +66,11 @@ class Pipeline:
                     started = self._unfinished[number] = _Started({"ok": True, "line": number})
                     self._start(text, started)
                     self._finishing.put(started)
+                if self._unheard:
+                    break
             self._finishing.join()
+            if self._unheard:
+                raise self._unheard
         except BaseException as error:
             for started in list(self._unfinished.values()):
                 _abandon(started, error)
@@ -133,8 +137,8 @@ class Pipeline:
             try:
                 sys.stdout.write(json.dumps(started.reply) + "\n")
                 sys.stdout.flush()
-            except OSError:  # nobody hears the replies any more
-                os.kill(os.getpid(), signal.SIGTERM)
+            except OSError as error:  # nobody hears the replies any more
+                self._unheard = error
             self._finishing.task_done()
 
 

@@ -6,7 +6,7 @@ from math import hypot
 
 import numpy as np
 
-from ..planner.dtypes import double, is_exact
+from ..planner.dtypes import double, is_complex, is_exact
 from ..planner.stage import Box
 from ..runtime.arrays import Array, Source, blocks, read_block
 from ..runtime.dtypes import promote
@@ -46,11 +46,8 @@ def compare(got: Source, want: Source, allowed: Callable[[Box, Array], Array | f
                 close = np.abs((a.astype(np.uint64) - b.astype(np.uint64)).view(np.int64))
                 error = np.where(error < 2**62, close, error).astype(np.float64)
             # A value too large for the narrower type is rightly inf there.
-            rounded = (
-                y
-                if exact or is_exact(got.operand.dtype) or x.dtype.kind == "c"
-                else y.astype(a.dtype).astype(wide)
-            )
+            alike = not is_exact(got.operand.dtype) and is_complex(got.operand.dtype) == is_complex(wide)
+            rounded = y.astype(a.dtype).astype(wide) if alike else y
             same = (x == y) | (x == rounded) | (np.isnan(x) & np.isnan(y))
             wrong = np.where(finite, error > allowed(box, y), ~same)
             if result.first is None and wrong.any():

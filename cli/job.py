@@ -16,7 +16,7 @@ from ..planner.plan import Options, Plan, TooLarge, make_plan
 from ..planner.text import show_bytes
 from ..runtime.arrays import MemoryArray, Source
 from ..runtime.dtypes import numpy_dtype, result_dtype
-from .files.inputs import Inputs
+from .files.inputs import Inputs, container_at
 from .files.names import parse_shape, resolve
 from .options import Planning, Request, parse_path
 
@@ -77,7 +77,8 @@ def _operand_names(request: Request, inputs: Inputs) -> Sequence[str]:
             parse(request.equation, words=True)
             return request.inputs  # binding will tell whether to suggest --words
         raise error  # before any pipe is read
-    members = inputs.all_members(request.inputs[0]) if len(request.inputs) == 1 < terms else []
+    lone = len(request.inputs) == 1 < terms and container_at(request.inputs[0]) == "npz"
+    members = inputs.all_members(request.inputs[0]) if lone else []
     if members and len(members) != terms:
         raise EinsumError(
             f"the equation has {terms} terms, but {request.inputs[0]} holds {len(members)} arrays"

@@ -1,9 +1,9 @@
 """What a job shows on standard error: progress on a terminal, and the time by phase."""
 
 import os
-import sys
 import threading
 import time
+from contextlib import suppress
 
 import click
 
@@ -15,7 +15,8 @@ _QUIET_SECONDS, _REDRAW_SECONDS = 1.0, 0.2
 
 
 def note(text: str) -> None:
-    click.echo(f"einsum: {printable(text)}", err=True)
+    with suppress(OSError):  # a remark is not worth the job
+        click.echo(f"einsum: {printable(text)}", err=True)
 
 
 def process_age() -> float:
@@ -34,7 +35,7 @@ class Display(Monitor):
 
     def __init__(self, exact: bool) -> None:
         super().__init__(exact)
-        self._terminal, self._lock = sys.stderr.isatty(), threading.Lock()
+        self._terminal, self._lock = os.isatty(2), threading.Lock()
         self._slices = self._bytes = self._moved = 0
         self._began = self._next = float("inf")
         self._drawn = False

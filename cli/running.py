@@ -1,7 +1,7 @@
 """Takes an opened job to its destination, on a device or a cluster."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..planner import saved
@@ -79,7 +79,7 @@ def run(job: Job, destination: Destination, workspace: Workspace, settings: Sett
 
         checkpoint = Checkpoint(settings.checkpoint, job.network, job.sources, settings.precision)
     display = Display(exact=settings.verbose)
-    with engine_for(settings) as engine:
+    with checkpoint.held() if checkpoint else nullcontext(), engine_for(settings) as engine:
         display.seconds["start"] = process_age() if settings.verbose else 0
         with display.phase("plan"):
             plan = _plan(job, settings, engine, checkpoint)

@@ -80,7 +80,9 @@ def network_of(text: str, operands: Sequence[Operand], dtype: str, words: bool =
             bind(parse(text, words=True), operands, dtype)
         except EinsumError:
             raise error from None
-        raise EinsumError(f"{error} (it fits if each word is one label: use --words)") from None
+        raise EinsumError(
+            f"{error} (it fits if each word is one label: use --words, or words=True in Python)"
+        ) from None
 
 
 def bind(equation: Equation, operands: Sequence[Operand], dtype: str) -> Network:

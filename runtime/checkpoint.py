@@ -13,8 +13,8 @@ import json
 import os
 import re
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,7 +25,7 @@ from ..planner.plan import Plan
 from .arrays import Source, pieces, read_block, whole
 from .device import Buffer, wait
 from .file_array import FileArray, stamp_of
-from .folders import replacing, sync, write_text
+from .folders import locked, replacing, sync, write_text
 from .runner import Runner
 
 FORMAT, VERSION = "triton-einsum checkpoint", 1
@@ -52,12 +52,29 @@ class Checkpoint:
         options = {"precision": precision, "conjugate": [x.conjugate for x in network.operands]}
         self._job = {"inputs": [fingerprint(source) for source in inputs], "options": options}
 
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Make the folder, and keep other jobs out of it."""
+        with ExitStack() as stack:
+            try:
+                self.folder.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(locked(self.folder, wait=False))
+            except BlockingIOError:
+                raise EinsumError(f"another job is using the checkpoint in {self.folder}") from None
+            except (FileExistsError, NotADirectoryError, PermissionError) as error:
+                raise EinsumError(
+                    f"cannot make the checkpoint's folder {self.folder}: {error.strerror}"
+                ) from error
+            try:
+                yield
+            finally:
+                with suppress(OSError):  # it is empty only if the job is done, or never began
+                    self.folder.rmdir()
+
     def saved_plan(self) -> Plan | None:
         """The plan to resume, or None for a new checkpoint."""
         if not self._file.exists():
-            if self.folder.exists() and not all(
-                name.endswith(".partial") for name in os.listdir(self.folder)
-            ):
+            if not all(name.endswith(".partial") for name in os.listdir(self.folder)):
                 raise EinsumError(f"{self.folder} is not a checkpoint and is not empty; name a new folder")
             return None
         advice = "restore them, or remove the folder to start again"
@@ -84,7 +101,6 @@ class Checkpoint:
         return plan
 
     def begin(self, plan: Plan) -> None:
-        self.folder.mkdir(parents=True, exist_ok=True)
         state = {"format": FORMAT, "version": VERSION, "plan": saved.to_json(plan), **self._job}
         write_text(self._file, json.dumps(state), durable=True)
 
@@ -106,8 +122,6 @@ class Checkpoint:
             if _OURS.fullmatch(path.name):
                 path.unlink()
         self._file.unlink()
-        with suppress(OSError):  # the user has put something else there
-            self.folder.rmdir()
 
 
 class Progress(NamedTuple):

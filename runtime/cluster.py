@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -37,7 +38,12 @@ def connect(address: str, device: str, launcher: str, timeout: float) -> Iterato
         gpus = 0
         if address == "local":
             gpus = _local_gpus(device)
-            target = stack.enter_context(_local_cluster(gpus))
+            # Workers inherit this, so that Ctrl-C reaches this process alone, which then closes them.
+            handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+            try:
+                target = stack.enter_context(_local_cluster(gpus))
+            finally:
+                signal.signal(signal.SIGINT, handler)
         try:
             client = stack.enter_context(distributed.Client(target, timeout=timeout, set_as_default=False))
         except (OSError, ValueError) as error:

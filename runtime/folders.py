@@ -1,5 +1,6 @@
 """Where things are kept between runs, and how a file is put there whole."""
 
+import fcntl
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -31,6 +32,22 @@ def replacing(path: str | Path, durable: bool = False) -> Iterator[str]:
         with suppress(OSError):
             os.unlink(partial)
         raise
+
+
+@contextmanager
+def locked(folder: str | Path, wait: bool = True) -> Iterator[None]:
+    """Keep other processes out of the block. Without `wait`, finding one in it raises BlockingIOError."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except BlockingIOError:
+            raise
+        except OSError:  # some cluster file systems have no locks
+            pass
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def write_text(path: str | Path, text: str, durable: bool = False) -> None:

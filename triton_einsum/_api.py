@@ -23,7 +23,7 @@ def einsum(
     memory_limit: int | str | None = None,
     device: str | None = None,
     words: bool = False,
-    order: str = "K",
+    order: str | None = "K",
     casting: str = "same_kind",
 ) -> Any:
     """Evaluate an einsum, as `numpy.einsum` and `torch.einsum` do.
@@ -47,7 +47,7 @@ def einsum(
     """
     text, arrays = _split(equation, operands)
     settings = _settings(optimize, precision, memory_limit, device, words)
-    return _dispatch(text, arrays, out, dtype, settings, order, casting)
+    return _dispatch(text, arrays, out, dtype, settings, (order or "K").upper(), casting)
 
 
 def plan(
@@ -93,7 +93,7 @@ class Plan:
         self.peak_bytes: int = description["peak_bytes"]
 
     def __call__(self, *operands: Any, out: Any = None) -> Any:
-        shapes = [getattr(x, "shape", ()) for x in operands]
+        shapes = [getattr(x, "shape", planned) for x, planned in zip(operands, self._shapes)]
         if shapes != self._shapes:
             raise EinsumError(f"the plan is for shapes {self._shapes}, not {[tuple(x) for x in shapes]}")
         return _dispatch(self._equation, operands, out, self._dtype, self._settings, "K", "same_kind")
@@ -107,6 +107,10 @@ class Plan:
 def _settings(
     optimize: Optimize, precision: str, limit: int | str | None, device: str | None, words: bool
 ) -> Settings:
+    if not (optimize is None or isinstance(optimize, str | bool)):  # a path, perhaps of NumPy's integers
+        optimize = [
+            [int(i) for i in x] if hasattr(x, "__len__") and not isinstance(x, str) else x for x in optimize
+        ]
     return (
         f"{optimize}",
         precision,

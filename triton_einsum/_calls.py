@@ -25,7 +25,22 @@ from .runtime.resident import Resident
 from .runtime.runner import Input, Output
 
 # What NumPy and opt_einsum call their searches. The order is always chosen: False never means a slow loop.
-_OTHERS_SEARCHES = ("True", "False", "None", "auto", "auto-hq", "greedy", "optimal", "dp")
+_OTHERS_SEARCHES = (
+    "True",
+    "False",
+    "None",
+    "auto",
+    "auto-hq",
+    "greedy",
+    "optimal",
+    "dp",
+    "eager",
+    "branch-all",
+    "branch-1",
+    "branch-2",
+    "random-greedy",
+    "random-greedy-128",
+)
 _KEPT_BYTES = 256 << 20  # of a GPU's memory between calls, outside torch's allocator
 _TRANSFERS = threading.Lock()  # the driver's launches and buffers serve one call at a time
 

@@ -33,6 +33,8 @@ def einsum_of_arrays(
         return _of_foreign(equation, operands, out, dtype, settings, foreign[0])
     if order not in ("C", "F", "A", "K"):
         raise EinsumError(f"order is 'C', 'F', 'A' or 'K', not {order!r}")
+    if not (out is None or isinstance(out, np.ndarray)):
+        raise EinsumError(f"out must be a NumPy array, not {type(out).__name__}")
     arrays = [np.asarray(x) for x in operands]
     names = [dtype_name(x.dtype, f"operand {i}") for i, x in enumerate(arrays)]
     if dtype is not None:

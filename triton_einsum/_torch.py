@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.autograd import forward_ad
 from torch.utils.dlpack import from_dlpack
 
 from ._api import Settings
@@ -33,6 +34,15 @@ def einsum_of_tensors(
 ) -> Any:
     """Every call comes through here, so it asks each tensor for as little as it can."""
     place, plain, recording = None, not torch.compiler.is_compiling(), torch.is_grad_enabled()
+    if plain:
+        if torch._C._are_functorch_transforms_active():
+            raise EinsumError(
+                "the torch.func transforms are not supported; use torch.autograd, or a batch label"
+            )
+        if forward_ad._current_level >= 0 and any(map(_has_tangent, operands)):
+            return _with_tangent(equation, operands, out, dtype, settings)
+        # A tracer sees only what goes through an operator.
+        plain = not (torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
     for x in operands:
         device = x.device if isinstance(x, torch.Tensor) else None
         if device is None or (place is not None and device != place):
@@ -42,7 +52,7 @@ def einsum_of_tensors(
     kind = "cuda" if operands[0].is_cuda else "cpu" if operands[0].is_cpu else ""
     if dtype is not None:
         dtype = dtype if isinstance(dtype, torch.dtype) else _TORCH_DTYPES[name_of(dtype)]
-    elif kind and torch.is_autocast_enabled(kind):
+    elif kind and torch.is_autocast_enabled(kind) and len(operands) > 1:
         half = torch.get_autocast_dtype(kind)
         operands = [x.to(half) if x.is_floating_point() and x.dtype != torch.float64 else x for x in operands]
     if plain and kind:  # torch's dispatcher would cost more than the launch
@@ -56,6 +66,23 @@ def einsum_of_tensors(
     if not torch.can_cast(result.dtype, out.dtype):
         raise EinsumError(f"cannot cast the {result.dtype} result to out, which is {out.dtype}")
     return out.copy_(result)
+
+
+def _has_tangent(operand: Any) -> bool:
+    return isinstance(operand, torch.Tensor) and forward_ad.unpack_dual(operand).tangent is not None
+
+
+def _with_tangent(equation: str, operands: Sequence[Any], out: Any, dtype: Any, settings: Settings) -> Any:
+    """Forward mode. An einsum is linear in each operand."""
+    primals, tangents = zip(*map(forward_ad.unpack_dual, _on_one_device(operands)))
+    result = einsum_of_tensors(equation, primals, None, dtype, settings)
+    terms = [
+        einsum_of_tensors(equation, [*primals[:i], x, *primals[i + 1 :]], None, result.dtype, settings)
+        for i, x in enumerate(tangents)
+        if x is not None
+    ]
+    dual = forward_ad.make_dual(result, sum(terms[1:], terms[0]))
+    return dual if out is None else out.copy_(dual)
 
 
 def _on_one_device(operands: Sequence[Any]) -> list[torch.Tensor]:
@@ -198,20 +225,20 @@ def _shape_only(
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
     ctx.equation, tensors, _, ctx.settings, ctx.exchanged, ctx.shape = inputs
-    ctx.dtype = output.dtype
-    ctx.save_for_backward(*tensors)
+    ctx.dtype, ctx.operands = output.dtype, [(list(x.shape), x.dtype) for x in tensors]
+    # An operand is needed only for the others' gradients.
+    wanted = [i for i, x in enumerate(tensors) if x.requires_grad]
+    ctx.save_for_backward(*(None if wanted == [i] else x for i, x in enumerate(tensors)))
 
 
 def _backward(ctx: Any, cotangent: torch.Tensor) -> tuple[Any, ...]:
     tensors, gradients = list(ctx.saved_tensors), []
-    for i, (tensor, needed) in enumerate(zip(tensors, ctx.needs_input_grad[1])):
+    for i, ((shape, dtype), needed) in enumerate(zip(ctx.operands, ctx.needs_input_grad[1])):
         found = None
         if needed:
             others = [*tensors[:i], cotangent, *tensors[i + 1 :]]
-            found = _operator(
-                ctx.equation, others, ctx.dtype, ctx.settings, [*ctx.exchanged, i], list(tensor.shape)
-            )
-            found = (found if tensor.is_complex() else found.real).to(tensor.dtype)
+            found = _operator(ctx.equation, others, ctx.dtype, ctx.settings, [*ctx.exchanged, i], shape)
+            found = (found if dtype.is_complex else found.real).to(dtype)
         gradients.append(found)
     # torch reads an empty list as one of tensors, and any other list of integers as a single value.
     return None, gradients, None, None, *(None if x else [] for x in (ctx.exchanged, ctx.shape))

@@ -12,7 +12,7 @@ from ..summary import facts, print_summary
 @click.argument("names", nargs=-1, required=True, type=options.FILE, metavar="INPUT...")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object for each array.")
 def command(names: tuple[str, ...], as_json: bool) -> None:
-    """Show each INPUT: shape, dtype, order, range, NaN count and a preview. An .npz shows every member.
+    """Show each INPUT: shape, dtype, order, range, NaN count and a preview. A file of several shows them all.
 
     \b
     Examples:

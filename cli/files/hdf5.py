@@ -28,7 +28,7 @@ def _opened(path: str) -> Iterator[Any]:
 def members(path: str) -> list[str]:
     found: list[str] = []
     with _opened(path) as file:
-        file.visititems(lambda name, item: found.append(item.name) if hasattr(item, "dtype") else None)
+        file.visititems(lambda name, item: found.append(item.name) if hasattr(item, "shape") else None)
     return found
 
 
@@ -48,10 +48,13 @@ def _fetch(path: str, member: str, slices: tuple[slice, ...]) -> Array:
 
 
 def check_target(path: str, member: str, dtype: str) -> None:
-    optional("h5py", "hdf5")
+    h5py = optional("h5py", "hdf5")
     if os.path.exists(path):
         with _opened(path) as file:
-            parts = member.strip("/").split("/")
+            parts = [part for part in member.split("/") if part]
+            for depth in range(1, len(parts) + 1):
+                if isinstance(file.get("/".join(parts[:depth]), getlink=True), h5py.ExternalLink):
+                    raise EinsumError(f"{member} in {path} is a link to another file; name that file instead")
             parents = [file.get("/".join(parts[:i]) or "/") for i in range(len(parts))]
             if hasattr(file.get(member), "keys") or any(hasattr(x, "dtype") for x in parents):
                 raise EinsumError(

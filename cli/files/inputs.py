@@ -34,6 +34,20 @@ def _container(magic: bytes, path: str) -> str | None:
     )
 
 
+def _file(path: str) -> IO[bytes]:
+    try:
+        return open(0 if path == STANDARD else path, "rb", buffering=0, closefd=path != STANDARD)
+    except OSError as error:
+        raise EinsumError(f"cannot read {path}: {error.strerror}") from error
+
+
+def container_at(path: str) -> str | None:
+    if not os.path.isfile(path):
+        return None
+    with _file(path) as file:
+        return _container(file.read(MAGIC_BYTES), path)
+
+
 def _which_member(file: str, member: str | None, members: list[str]) -> EinsumError:
     if not members:
         return EinsumError(f"{file} holds no arrays; save them with numpy.savez")
@@ -63,27 +77,20 @@ class Inputs(ExitStack):
         return source.sliced(parse_index(name.block, source.operand.shape, shown))
 
     def all_members(self, text: str) -> list[str]:
-        """The names of an .npz file's members, in saved order; none for any other input."""
-        if not os.path.isfile(text):
-            return []
-        with self._file(text) as file:
-            if _container(file.read(MAGIC_BYTES), text) != "npz":
-                return []
-            archive = self._archive(text, os.path.abspath(text), os.fstat(file.fileno()))
-        return [f"{text}:{member}" for member in archive.members()]
-
-    def _file(self, path: str) -> IO[bytes]:
-        try:
-            return open(0 if path == STANDARD else path, "rb", buffering=0, closefd=path != STANDARD)
-        except OSError as error:
-            raise EinsumError(f"cannot read {path}: {error.strerror}") from error
+        """The names of a file's arrays, for an .npz in saved order; none for any other input."""
+        kind = container_at(text)
+        if kind == "npz":
+            members = self._archive(text, os.path.abspath(text), os.stat(text)).members()
+        else:
+            members = import_module(f"{__package__}.{kind}").members(text) if kind else []
+        return [f"{text}:{member}" for member in members]
 
     def _open(self, name: Name, shown: str) -> "FileArray | MemoryArray | LibraryArray":
         if name.path in self._archives:
             return self._member(name, shown)
         if name.path == STANDARD or not stat.S_ISREG(os.stat(name.path).st_mode):
             return self._from_stream(name, shown)
-        with self._file(name.path) as file:
+        with _file(name.path) as file:
             magic, status, path = file.read(MAGIC_BYTES), os.fstat(file.fileno()), os.path.abspath(name.path)
             kind = _container(magic, name.path)
             if kind is None:
@@ -107,7 +114,7 @@ class Inputs(ExitStack):
     def _from_stream(self, name: Name, shown: str) -> FileArray | MemoryArray:
         """Each mention of a pipe takes its next array."""
         if name.path not in self._streams:
-            self._streams[name.path] = self.enter_context(self._file(name.path))
+            self._streams[name.path] = self.enter_context(_file(name.path))
         stream = self._streams[name.path]
         if stream.isatty():
             raise EinsumError(f"{shown} is a terminal; pipe a .npy array into it, or name a file")

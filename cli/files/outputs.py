@@ -15,9 +15,9 @@ from ...planner.network import Operand
 from ...planner.stage import Box
 from ...runtime.arrays import Bytes, Sink, copy
 from ...runtime.file_array import FileArray, npy_header
-from ...runtime.folders import replacing
-from .inputs import SUFFIXES
-from .names import STANDARD
+from ...runtime.folders import locked, replacing
+from .inputs import SUFFIXES, container_at
+from .names import STANDARD, readings
 from .workspace import Workspace
 
 _MEMBER = re.compile(rf"(.+?({'|'.join(map(re.escape, SUFFIXES))}))(?::(.*))?", re.IGNORECASE | re.DOTALL)
@@ -72,19 +72,31 @@ def written(path: str) -> Iterator[str]:
             yield partial
 
 
+def _parts(name: str) -> tuple[str, str, str]:
+    """The path, and for a member its format and name. A file that exists is known by its content."""
+    for path, member, block in readings(name):
+        if block is None and name != STANDARD and not is_stream(path) and os.path.isfile(path):
+            kind = container_at(path) if member or SUFFIXES.get(os.path.splitext(path)[1].lower()) else None
+            if kind and member:
+                return path, kind, member
+            if kind:
+                raise EinsumError(f"{path} holds named arrays; name the one to write, as in {path}:result")
+            if member is None:
+                return path, "", ""
+    match = _MEMBER.fullmatch(name)
+    if match and match[3]:
+        return match[1], SUFFIXES[match[2].lower()], match[3]
+    if match and (match[3] is not None or SUFFIXES[match[2].lower()] != "npz"):
+        raise EinsumError(f"name the array to write in {match[1]}, as in {match[1]}:result")
+    return name, "", ""
+
+
 class Destination:
     def __init__(self, text: str | None) -> None:
         """With no name, a terminal gets a summary and anything else the array."""
         self.summary = text is None and sys.stdout.isatty()
-        self.name = self.path = STANDARD if text is None else text
-        self.kind = self.member = ""
-        match = _MEMBER.fullmatch(self.path)
-        if match and (match[3] is None or not os.path.exists(self.path)):
-            kind = SUFFIXES[match[2].lower()]
-            if match[3]:
-                self.path, self.kind, self.member = match[1], kind, match[3]
-            elif kind != "npz" or match[3] is not None:
-                raise EinsumError(f"name the array to write in {match[1]}, as in {match[1]}:result")
+        self.name = STANDARD if text is None else text
+        self.path, self.kind, self.member = _parts(self.name)
         if self.path != STANDARD:
             check_writable(self.path)
         self.stream = is_stream(self.path)
@@ -130,13 +142,14 @@ class Destination:
             elif self.stream:
                 with self._opened(file.operand) as sink:
                     copy(file, sink)
+            elif self.member:
+                # Another process may be adding a member of its own.
+                with locked(self.folder or "."), replacing(self.path) as partial:
+                    old = self.path if os.path.exists(self.path) else None
+                    import_module(f"{__package__}.{self.kind}").write(old, partial, self.member, file)
             else:
                 with replacing(self.path) as partial:
-                    if self.member:
-                        old = self.path if os.path.exists(self.path) else None
-                        import_module(f"{__package__}.{self.kind}").write(old, partial, self.member, file)
-                    else:
-                        shutil.move(file.path, partial)
+                    shutil.move(file.path, partial)
 
     @contextmanager
     def _opened(self, operand: Operand) -> Iterator[_Stream]:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from ...runtime.file_array import FileArray
 from ..errors import optional
 from .library_array import LibraryArray
 
+_SPAN = 1 << 20  # elements
 _DTYPES = {
     "BOOL": "bool",
     "BF16": "bfloat16",
@@ -57,8 +59,23 @@ def _fetch(path: str, member: str, slices: tuple[slice, ...]) -> Array:
     with _opened(path) as file:
         if not slices:
             return np.asarray(file.get_tensor(member))
-        spanned: Array = file.get_slice(member)[tuple(slice(x.start, x.stop) for x in slices)]
-    return spanned[tuple(slice(None, None, x.step) for x in slices)]
+        return _stepped(file.get_slice(member), slices, 0)
+
+
+def _stepped(tensor: Any, slices: tuple[slice, ...], axis: int) -> Array:
+    """The library reads whole spans, so a large one with gaps is taken an index at a time."""
+    if (
+        axis == len(slices)
+        or prod(x.stop - x.start for x in slices) <= _SPAN
+        or max(x.step for x in slices) == 1
+    ):
+        spanned: Array = tensor[tuple(slice(x.start, x.stop) for x in slices)]
+        return spanned[tuple(slice(None, None, x.step) for x in slices)].copy()
+    indices = range(slices[axis].start, slices[axis].stop, slices[axis].step)
+    parts = [
+        _stepped(tensor, (*slices[:axis], slice(i, i + 1, 1), *slices[axis + 1 :]), axis + 1) for i in indices
+    ]
+    return np.concatenate(parts, axis)
 
 
 def check_target(path: str, member: str, dtype: str) -> None:

@@ -210,7 +210,7 @@ def test_what_the_libraries_wrote_is_kept():
     ("name", "array", "said"),
     [
         ("x.h5:/group", A, "is a group"),
-        ("x.h5", A, "name the array"),
+        ("new.h5", A, "name the array"),
         ("x.safetensors:m", A.astype(complex), "cannot hold complex128"),
         ("text.safetensors:m", A, "not a safetensors file"),
         ("text.h5:m", A, "not an HDF5 file"),
@@ -225,3 +225,28 @@ def test_bad_member_outputs_change_nothing(folder, name, array, said):
     with pytest.raises(EinsumError, match=said):
         write(name, array)
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+@pytest.mark.parametrize("file", ["x.npz", "x.h5"])
+def test_writers_of_one_file_take_turns(file):
+    writers = [threading.Thread(target=write, args=(f"{file}:m{i}", LARGE + i)) for i in range(4)]
+    for step in (threading.Thread.start, threading.Thread.join):
+        for writer in writers:
+            step(writer)
+    assert [read(f"{file}:m{i}[0,0]") for i in range(4)] == [LARGE[0, 0] + i for i in range(4)]
+    with pytest.raises(EinsumError, match="name the one to write"):
+        write(file, A)
+
+
+def test_hdf5_under_another_suffix_and_with_links():
+    with h5py.File("scf.chk", "w") as file:
+        file["elsewhere"] = h5py.ExternalLink("other.h5", "/")
+    write("scf.chk:/mo", A)
+    assert_same(read("scf.chk:/mo"), A)
+    with pytest.raises(EinsumError, match="link to another file"):
+        write("scf.chk:/elsewhere/x", A)
+
+
+def test_a_sparse_sub_block_of_a_large_tensor():
+    write("x.safetensors:m", LARGE)
+    assert_same(read("x.safetensors:m[::-300,1::7]"), LARGE[::-300, 1::7].copy())

@@ -281,3 +281,16 @@ def test_completion(shell, words, offered):
         "COMP_CWORD": str(words.count(" ")),
     }
     assert offered in shell().stdout.decode().split()
+
+
+def test_a_result_that_rightly_overflows_passes_the_check(shell):
+    shell.save(a=np.full(3, 1e30, "complex64"), b=np.full(3, 1e30, "float32"))
+    assert "check passed" in shell("i,i->i", "a.npy", "b.npy", "--check").stderr
+
+
+def test_closed_or_full_standard_streams(shell, arrays):
+    with open("/dev/full", "wb") as full:
+        assert shell.start(*PRODUCT, "-o", "out.npy", stderr=full, preexec_fn=lambda: os.close(1)).wait() == 0
+        assert_einsum(shell.load("out.npy"), PRODUCT[0], arrays)
+        batch = shell.start("batch", "-", stdout=full)
+        assert b"No space left" in batch.communicate(b"{}\n")[1] and batch.returncode == 3

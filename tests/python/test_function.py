@@ -49,7 +49,17 @@ def test_numpys_forms_of_call():
 
 
 @pytest.mark.parametrize(
-    "optimize", [True, False, "greedy", "optimal", "size", ["einsum_path", (0, 2), (0, 1)], ("greedy", 100)]
+    "optimize",
+    [
+        True,
+        False,
+        "greedy",
+        "optimal",
+        "size",
+        ["einsum_path", (0, 2), (0, 1)],
+        ("greedy", 100),
+        np.array([[0, 2], [0, 1]]),
+    ],
 )
 def test_optimize(optimize):
     arrays = samples([(2, 3), (3, 4), (4, 5)])

@@ -3,6 +3,7 @@ import random
 import pytest
 import torch
 from torch.autograd import gradcheck, gradgradcheck
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import triton_einsum
 from triton_einsum import einsum
@@ -59,6 +60,7 @@ def test_autocast():
     with torch.autocast("cpu"):
         got, wanted = einsum("ij,jk", a, b), torch.einsum("ij,jk", a, b)
         assert einsum("ij,jk", a.double(), b.double()).dtype == torch.float64
+        assert einsum("ij->i", a).dtype == torch.float32
     torch.testing.assert_close(got, wanted)
     torch.testing.assert_close(*(torch.autograd.grad(x.sum(), (a, b)) for x in (got, wanted)))
 
@@ -83,3 +85,28 @@ def test_a_plan_compiles_and_has_gradients():
     assert gradcheck(plan, tensors, fast_mode=True)
     compiled = torch.compile(lambda a, b, c: plan(a.conj(), b, c), fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(compiled(*tensors), tensors[0].conj() @ tensors[1] @ tensors[2])
+
+
+def test_forward_mode():
+    tensors = leaves([(3, 3, 2), (2, 4)], "complex128")
+    assert gradcheck(lambda a, b: einsum("iij,jk->ki", a.conj(), b), tensors, check_forward_ad=True)
+
+
+def test_an_operand_that_no_gradient_needs_is_not_saved():
+    (x,), weights = leaves([(3,)]), torch.arange(3.0).double()
+    y = x * 1
+    result = einsum("i,i", y, weights)
+    y.add_(1)
+    assert torch.equal(torch.autograd.grad(result, x)[0], weights)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("trace", [lambda f, x: make_fx(f)(x), torch.jit.trace], ids=["make_fx", "jit"])
+def test_tracers_record_the_call(trace):
+    a, b = torch.ones(3, 3), torch.arange(9.0).reshape(3, 3)
+    assert torch.equal(trace(lambda x: einsum("ij,jk", x, x), a)(b), b @ b)
+
+
+def test_vmap_is_refused_by_name():
+    with pytest.raises(triton_einsum.EinsumError, match="transforms are not supported"):
+        torch.vmap(lambda x: einsum("i,i", x, x))(torch.ones(2, 3))

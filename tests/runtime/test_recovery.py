@@ -11,6 +11,8 @@ import distributed
 import numpy as np
 import pytest
 
+from triton_einsum.runtime.folders import locked
+
 from ..support import DATA, assert_einsum, samples
 
 # Each is cut into a few hundred slices, so that there is time to kill it.
@@ -71,6 +73,9 @@ def test_a_checkpoint_refuses_what_it_was_not_made_for(shell):
     shell.save(b=arrays[1])
     assert re.search(r"inputs changed.*b\.npy", shell.refusal(arguments[0], *resume))
     assert "is not a checkpoint" in shell.refusal(*arguments, "--checkpoint", ".")
+    assert "cannot make" in shell.refusal(*arguments, "--checkpoint", "a.npy")
+    with locked(shell.folder / "ck"):
+        assert "another job" in shell.refusal(arguments[0], *resume)
 
 
 def test_a_lost_result_file_is_computed_again(shell):
