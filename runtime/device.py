@@ -4,6 +4,7 @@ import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -75,6 +76,10 @@ class Device(ABC):
     def reserve(self, size: int) -> None:
         """Hold no more than this, counting freed buffers that are kept for reuse."""
         return
+
+    def borrowed(self) -> AbstractContextManager[None]:
+        """For a block after which the thread's current GPU must be what it was before."""
+        return nullcontext()
 
     def clock(self, work: Callable[[], object]) -> float:
         """Seconds that the device takes for the work that a call queues."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache
+from subprocess import CalledProcessError
 from types import SimpleNamespace
 from typing import Any
 
@@ -32,10 +33,8 @@ class TritonLaunch:
         try:
             kernel = _compiled(launch.variant(), capability, index)
             self._start = kernel[(*launch.grid, 1)]
-        except triton.TritonError as error:
-            raise DeviceError(
-                f"Triton could not build {launch.name}: {str(error).splitlines()[-1]}"
-            ) from error
+        except (triton.TritonError, RuntimeError, CalledProcessError) as error:
+            raise DeviceError(f"Triton could not build {launch.name}: {repr(error)[-300:]}") from error
         self.needs_scratch = kernel.metadata.global_scratch_size > 0
 
     def __call__(self, addresses: Sequence[int], stream: int) -> None:

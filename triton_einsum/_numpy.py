@@ -69,9 +69,10 @@ def _compute(equation: str, arrays: Sequence[Array], dtype: str, settings: Setti
     device = _device(settings[3])
     if not isinstance(device, HostDevice):
         sources = [MemoryArray(x) for x in arrays]
-        executable = _executable(equation, tuple(x.operand for x in sources), dtype, settings, device)
-        result = np.empty(executable.plan.network.shape, numpy_dtype(dtype))
-        run_with_transfers(executable, sources, MemoryArray(result))
+        with device.borrowed():
+            executable = _executable(equation, tuple(x.operand for x in sources), dtype, settings, device)
+            result = np.empty(executable.plan.network.shape, numpy_dtype(dtype))
+            run_with_transfers(executable, sources, MemoryArray(result))
         return result
     arrays = [x if _is_addressable(x) else np.array(x, x.dtype.newbyteorder("=")) for x in arrays]
     buffers = [Buffer(x.ctypes.data, x) for x in arrays]
@@ -112,12 +113,10 @@ def _of_foreign(
     equation: str, operands: Sequence[Any], out: Any, dtype: Any, settings: Settings, first: Any
 ) -> Any:
     """Through torch, which takes every device and dtype, and back to the first such operand's library."""
-    from torch.utils.dlpack import from_dlpack
-
-    from ._torch import einsum_of_tensors
+    from ._torch import einsum_of_tensors, from_foreign
 
     # Libraries order their own stream against torch's when a DLPack array changes hands.
-    tensors = [from_dlpack(x) if is_foreign(x) else x for x in operands]
+    tensors = [from_foreign(x) if is_foreign(x) else x for x in operands]
     result = einsum_of_tensors(equation, tensors, None, dtype, settings)
     if hasattr(first, "__array_namespace__"):
         library = first.__array_namespace__()

@@ -85,6 +85,11 @@ def _with_tangent(equation: str, operands: Sequence[Any], out: Any, dtype: Any, 
     return dual if out is None else out.copy_(dual)
 
 
+def from_foreign(array: Any) -> torch.Tensor:
+    """torch has no negative strides, and ends the process when DLPack hands it one."""
+    return from_dlpack(array.copy() if min(getattr(array, "strides", ()), default=0) < 0 else array)
+
+
 def _on_one_device(operands: Sequence[Any]) -> list[torch.Tensor]:
     """Arrays, numbers and 0-d tensors join the others, as in torch."""
     tensors = list(operands)
@@ -95,7 +100,7 @@ def _on_one_device(operands: Sequence[Any]) -> list[torch.Tensor]:
     for i, x in enumerate(tensors):
         if not isinstance(x, torch.Tensor):
             foreign = hasattr(x, "__dlpack__") and not isinstance(x, np.ndarray)
-            tensors[i] = (from_dlpack(x) if foreign else from_numpy(np.array(x))).to(device)
+            tensors[i] = (from_foreign(x) if foreign else from_numpy(np.array(x))).to(device)
         elif x.device != device:
             if x.ndim:
                 raise EinsumError(
@@ -114,7 +119,8 @@ def _compute(
     shape: tuple[int, ...],
     place: torch.device,
 ) -> torch.Tensor:
-    buffers, facts = [], []
+    buffers: list[Buffer] = []
+    facts: list[Any] = []
     for x in tensors:
         if x.layout is not torch.strided:
             raise EinsumError(f"operand {len(facts)} is a {x.layout} tensor; make it dense")

@@ -77,7 +77,8 @@ class Launch(NamedTuple):
     grid: tuple[int, int]
     arguments: tuple[Any, ...]
     warps: int
-    stages: int = 1
+    stages: int = 1  # at most: fewer if the kernel would otherwise pass `shared_bytes`
+    shared_bytes: int = 48 << 10
 
     def parameters(self) -> list[Pointer | Variable]:
         """What is passed at run time, in the order of the compiled kernel's parameters."""

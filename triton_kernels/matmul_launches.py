@@ -122,7 +122,9 @@ class _Lowering:
     def add(self, kernel: str, name: str, arguments: tuple[Any, ...]) -> None:
         tile = self.choice.tile
         name = f"{name}_{self.product.compute}_{tile.m}x{tile.n}x{tile.k}"
-        self.builder.add(Launch(kernel, name, (self.blocks, 1), arguments, tile.warps, tile.stages))
+        self.builder.add(
+            Launch(kernel, name, (self.blocks, 1), arguments, tile.warps, tile.stages, self.gpu.shared_bytes)
+        )
 
     def matmul(self, sides: Sequence[View], target: Tensor, flags: Pointer | None, name: str) -> None:
         a, b = ((sides[i], *(self.matrix(x, i) for x in self.sides[i].factors)) for i in (0, 1))

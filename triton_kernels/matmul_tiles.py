@@ -86,7 +86,7 @@ def rated_tiles(compute: str, method: str, n: int, k: int) -> Iterator[Rated]:
 
 
 def shared_bytes(tile: Tile, row_bytes: int, column_bytes: int, method: str, gpu: Gpu) -> int:
-    """A bound on a block's shared memory, given the bytes that each side loads for one element."""
+    """A block's shared memory, given the bytes that each side loads for one element."""
     stages = tile.stages * tile.k * (tile.m * row_bytes + tile.n * column_bytes)
     if method == "split3":  # the columns' two halves go back to shared memory, in place of a stage
         stages += tile.k * max(0, 8 * tile.n - tile.m * row_bytes - tile.n * column_bytes)

@@ -60,4 +60,4 @@ def lower(builder: Builder, product: Product, choice: Choice, gpu: Gpu) -> None:
     arguments = (*(_matrices(builder, product) or ()), Tiling(*tile[:3], *counts, 1, Type("int32")))
     grid = min(batch * tiles_m * tiles_n, gpu.multiprocessors), 1
     name = f"tma_{product.compute}_{tile.m}x{tile.n}x{tile.k}"
-    builder.add(Launch("tma.tma", name, grid, arguments, tile.warps, tile.stages))
+    builder.add(Launch("tma.tma", name, grid, arguments, tile.warps, tile.stages, gpu.shared_bytes))

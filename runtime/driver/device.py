@@ -3,8 +3,9 @@
 import ctypes
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -57,6 +58,14 @@ class DriverDevice(GpuDevice):
 
     def _enter(self) -> None:
         call(cu.cuCtxSetCurrent, self._context)
+
+    @contextmanager
+    def borrowed(self) -> Iterator[None]:
+        before = call(cu.cuCtxGetCurrent)
+        try:
+            yield
+        finally:
+            call(cu.cuCtxSetCurrent, before)
 
     def free_bytes(self) -> int:
         self._enter()

@@ -144,3 +144,12 @@ def test_doctor_and_profile(tmp_path):
     assert shell.json("doctor", "--device", "cuda")["ok"]
     report = shell.json("profile", "ij,jk->ik", "2048x2048", "2048x2048", "--against", "torch", "--tune")
     assert report["error"] <= max(5e-7, 2 * report["against"][0]["error"]) and report["steps"][0]["launches"]
+
+
+@pytest.mark.parametrize("equation", ["ik,kj->ij", "ik,kj->ji", "ki,jk->ij"])
+@pytest.mark.parametrize("dtypes", [("complex64", "float32"), ("float32", "complex64"), ("complex64",) * 2])
+def test_large_conjugated_products(device, equation, dtypes):
+    arrays = samples([(1024, 1024)] * 2, dtypes)
+    got = run_on(device, equation, arrays, [i for i, x in enumerate(arrays) if x.dtype.kind == "c"])
+    wanted = np.einsum(equation, *(x.conj().astype(complex) for x in arrays), optimize=True)
+    assert np.linalg.norm(got - wanted) < 2e-6 * np.linalg.norm(wanted)

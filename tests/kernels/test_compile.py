@@ -117,3 +117,12 @@ def test_tma():
     choice = next(x for x in candidates(step, gpu, "full", step.scratch_limit) if x.kernel == "tma")
     (binary,) = compiled(step, choice, gpu).values()
     assert all(x in binary.sass for x in ("HGMMA", "UTMALDG", "UTMASTG")) and binary.global_scratch
+
+
+def test_a_kernel_that_outgrows_its_estimate_gets_fewer_stages():
+    (step,), gpu = (
+        steps_of("ik,kj->ij", [(500, 100_000), (100_000, 128)], ["complex64", "float32"]),
+        described("sm_90"),
+    )
+    step = step._replace(operands=(step.operands[0]._replace(conjugate=True), step.operands[1]))
+    assert compiled(step, choose(step, gpu, "full", step.scratch_limit), gpu)

@@ -150,7 +150,8 @@ class Foreign:
 
     def __init__(self, array):
         self.array = np.from_dlpack(array)
-        self.__dlpack_device__ = self.array.__dlpack_device__
+        self.__dlpack_device__, self.strides = self.array.__dlpack_device__, self.array.strides
+        self.copy = self.array.copy
 
     def __dlpack__(self, **options):
         return self.array.__dlpack__(**options)
@@ -162,6 +163,7 @@ class Foreign:
 def test_dlpack_arrays_come_back_as_their_own_kind():
     a, b = samples([(3, 4), (4, 5)])
     assert_einsum(einsum("ij,jk", Foreign(a), b).array, "ij,jk", [a, b])
+    assert_einsum(einsum("ij,jk", a, Foreign(b[::-1])).array, "ij,jk", [a, b[::-1]])
 
 
 def test_plan():

@@ -187,3 +187,15 @@ def test_doctor(gpu):
         90,
     )
     assert {x["kernel"] for x in found["tests"]} == {"transpose", "multiply_sum", "matmul", "planes", "apply"}
+
+
+def test_numpy_arrays_from_python_leave_the_threads_gpu_alone(gpu):
+    code = """import numpy as np, triton_einsum
+driver.local.context = 16
+a, b = np.load("a.npy"), np.load("b.npy")
+np.save("out.npy", triton_einsum.einsum("ij,jk->ik", a[::-1], b, device="cuda:1"))
+assert driver.local.context == 16"""
+    gpu.configure(gpus=2, python=code)
+    gpu()
+    assert_einsum(gpu.load("out.npy")[::-1], PRODUCT[0], gpu.arrays)
+    assert set(gpu.logged("context")) == {17}

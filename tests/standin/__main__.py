@@ -91,4 +91,4 @@ if driver.config.get("torch"):
 if driver.config.get("no_bindings"):
     sys.modules["triton_einsum.runtime.driver.device"] = None
 os.environ["TRITON_LIBCUDA_PATH"] = os.environ["LD_LIBRARY_PATH"]
-main()
+exec(driver.config["python"]) if "python" in driver.config else main()

@@ -88,7 +88,7 @@ def planes(
     a_peak, a_lossy, a_nonzeros, a_exponents = row_facts(a, batch, m)
     b_peak, b_lossy, b_nonzeros, b_exponents = row_facts(b, batch, n)
     shared = (tl.minimum(a_nonzeros, terms) + tl.minimum(b_nonzeros, terms) - terms).to(tl.float32)
-    mean = (a_exponents + b_exponents).to(tl.float32) / tl.maximum(shared, 1.0)
+    mean = (a_exponents.to(tl.float32) + b_exponents.to(tl.float32)) / tl.maximum(shared, 1.0)
     floor = shared * tl.exp2(28 + mean)
     needed = (a_lossy[:, None] + b_lossy[None, :]).to(tl.float32) * (terms.to(tl.float32) * 16384)
     trusted = is_finite(total) & (tl.maximum(tl.abs(total), floor) >= needed)

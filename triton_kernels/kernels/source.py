@@ -39,4 +39,8 @@ def compile_launch(launch: Launch, capability: int) -> Any:
         "enable_fp_fusion": True,
         "sanitize_overflow": False,
     }
-    return triton.compile(source, GPUTarget("cuda", capability, 32), options)
+    kernel = triton.compile(source, GPUTarget("cuda", capability, 32), options)
+    # Where Triton stages a tile depends on its version and on details that the tile rule cannot foresee.
+    if kernel.metadata.shared > launch.shared_bytes and launch.stages > 1:
+        return compile_launch(launch._replace(stages=launch.stages - 1), capability)
+    return kernel
