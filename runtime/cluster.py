@@ -32,7 +32,7 @@ _WORKER_SHARE = 0.5  # of Dask's own limit for a worker, which also holds partia
 
 @contextmanager
 def connect(address: str, device: str, launcher: str, timeout: float) -> Iterator["Cluster"]:
-    logging.getLogger("distributed").setLevel(logging.CRITICAL)
+    logging.disable()  # Dask logs tracebacks for what it recovers from; what it cannot is raised
     with ExitStack() as stack:
         target: Any = address
         gpus = 0
