@@ -2,14 +2,18 @@
 
 import os
 import re
+import weakref
+from collections import deque
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..planner.stage import Box
-from .arrays import Sink, Source
+from .arrays import Bytes, Sink, Source
 from .device import Buffer, Device
+
+_WORTH_REUSING = 1 << 20
 
 
 def available_bytes() -> int:
@@ -26,12 +30,28 @@ def available_bytes() -> int:
 class HostDevice(Device):
     lanes = min(4, len(os.sched_getaffinity(0)))
 
+    _reusing = False
+    _idle: deque[Bytes]
+
     def free_bytes(self) -> int:
         return available_bytes()
 
+    def reserve(self, size: int) -> None:
+        self._reusing, self._idle = size > 0, deque()
+
     def allocate(self, size: int) -> Buffer:
-        memory = np.empty(max(size, 16), np.uint8)
-        return Buffer(memory.ctypes.data, memory)
+        """Fresh pages must be zeroed by the system, so a job's large buffers are reused. Those that do not
+        fit a request are dropped before it is met, which keeps the peak at that of the live ones."""
+        if not self._reusing or size < _WORTH_REUSING:
+            memory = np.empty(max(size, 16), np.uint8)
+            return Buffer(memory.ctypes.data, memory)
+        idle = [self._idle.pop() for _ in range(len(self._idle))]
+        idle = [x for x in idle if x.size == size]
+        memory = idle.pop() if idle else np.empty(size, np.uint8)
+        self._idle += idle
+        lent = memory[:]
+        weakref.finalize(lent, self._idle.append, memory)
+        return Buffer(lent.ctypes.data, lent)
 
     def upload(self, source: Source, box: Box, buffer: Buffer, offset: int, size: int, fence: Any) -> None:
         source.read(box, buffer.owner[offset : offset + size])

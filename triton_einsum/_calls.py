@@ -20,6 +20,7 @@ from .runtime.arrays import memory_order
 from .runtime.device import Buffer, Device, wait
 from .runtime.dtypes import dtype_name, result_dtype
 from .runtime.execute import Executable
+from .runtime.host import HostDevice
 from .runtime.monitor import Monitor
 from .runtime.resident import Resident
 from .runtime.runner import Input, Output
@@ -129,9 +130,8 @@ class ResidentCall:
             return program.run(program.instructions, nodes)
         inputs = list(map(Resident, self.network.operands, buffers, (x.strides for x in self._layouts)))
         strides = dense_layout(self.shape, range(len(self.shape))).strides
-        self._executable.start(
-            inputs, Resident(Operand(self.shape, self.network.dtype), result, strides), Monitor()
-        )
+        output = Resident(Operand(self.shape, self.network.dtype), result, strides)
+        run_with_transfers(self._executable, inputs, output)
 
 
 def run_with_transfers(executable: Executable, inputs: Sequence[Input], output: Output) -> None:
@@ -139,4 +139,4 @@ def run_with_transfers(executable: Executable, inputs: Sequence[Input], output: 
         try:
             wait(executable.start(inputs, output, Monitor()))
         finally:
-            executable.device.reserve(_KEPT_BYTES)
+            executable.device.reserve(0 if isinstance(executable.device, HostDevice) else _KEPT_BYTES)

@@ -12,7 +12,7 @@ EXACT_OPERANDS = 8
 EFFORTS = ("auto", "none", "low", "medium", "high")
 _ROUNDS = {"none": 0, "low": 1, "medium": 4, "high": 12}
 _MOVES_PER_ROUND = 800_000
-_SECONDS_PER_MOVE = 1e-6
+_SECONDS_PER_ROUND = 0.8
 
 
 def find_order(problem: Problem, effort: str, seed: int) -> Pairs:
@@ -23,14 +23,15 @@ def find_order(problem: Problem, effort: str, seed: int) -> Pairs:
     if effort == "none":
         return depth_first(problem, best)
     rng = Random(seed)
+    moves = _MOVES_PER_ROUND // (1 + len(problem.uses) // 1000)  # each is slower on wider masks
     # A round is short for few operands, whose whole job may take less time than a long search.
-    sweeps = max(1, min(count * count // 6, _MOVES_PER_ROUND // count))
+    sweeps = max(1, min(count * count // 6, moves // count))
     best = min(best, _round(problem, sweeps, rng), key=problem.score)
 
-    sweeps = max(1, min(100 * count, _MOVES_PER_ROUND // count))
+    sweeps = max(1, min(100 * count, moves // count))
     if effort == "auto":  # search for as long as the contraction would run
         seconds = problem.score(best)[1] / tensor_core_rate(problem.dtype)
-        rounds = min(_ROUNDS["high"], int(seconds / (sweeps * count * _SECONDS_PER_MOVE)))
+        rounds = min(_ROUNDS["high"], int(seconds / (sweeps * count / moves * _SECONDS_PER_ROUND)))
     else:
         rounds = _ROUNDS[effort] - 1
     for done in range(rounds):
