@@ -167,7 +167,7 @@ def test_batch_keeps_inputs_until_they_change(gpu):
 
 
 def test_profile_and_tune(gpu):
-    gpu.configure(memory=8 << 30)
+    gpu.configure(memory=8 << 30, most_blocks=250)  # larger ones measure ceilings, or flush the cache
     gpu.environment["EINSUM_CACHE_DIR"] = str(gpu.folder / "cache")
     report = gpu.json("profile", *PRODUCT[:3], "--tune", "--repeats", 1, "--against", "numpy")
     (step,) = report["steps"]

@@ -80,7 +80,9 @@ def _int(register):
 
 
 class Driver:
-    """Set up by STANDIN, a JSON object: gpus, capability, memory, fail (function to result), log, eager."""
+    """Set up by STANDIN, a JSON object: gpus, capability, memory, fail (function to result), log, eager,
+    and most_blocks, above which a launch is not run.
+    """
 
     def __init__(self):
         self.config = {"gpus": 1, "capability": 90, "memory": 1 << 30, "fail": {}} | json.loads(
@@ -264,7 +266,7 @@ class Driver:
 
         launch = variant._replace(grid=(_int(x), _int(y)), arguments=map_leaves(given, variant.arguments))
         self.log(launched=variant.name, code=known["code"])
-        if launch.grid[0] <= 250:  # a larger one only measures a ceiling or flushes the cache
+        if launch.grid[0] <= self.config.get("most_blocks", 2**31):
             self.queue.append((launch, addresses))
         if self.config.get("eager"):
             self.cuCtxSynchronize()
