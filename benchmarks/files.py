@@ -47,6 +47,7 @@ def measure(command: list[str], folder: Path, runs: int, empty_cache: bool = Fal
     for _ in range(runs + 1):
         for old in folder.glob("c*.npy"):
             old.unlink()
+        os.sync()  # so that no run pays for writing back an earlier one's files
         cache = {"EINSUM_CACHE_DIR": str(folder / f"cache-{time.monotonic_ns()}")} if empty_cache else {}
         paths = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         done = subprocess.run(
