@@ -18,7 +18,7 @@ from ..runtime.execute import Executable
 from ..runtime.input_cache import InputCache
 from ..runtime.monitor import Monitor
 from . import batch_jobs
-from .errors import describe
+from .errors import describe, reading
 from .files.inputs import Inputs
 from .files.names import STANDARD, readings
 from .files.outputs import Destination
@@ -32,10 +32,8 @@ _CACHE_BYTES = 4 << 30
 
 
 def open_jobs(path: str) -> IO[str]:
-    try:
+    with reading(path):
         return open(0 if path == STANDARD else path, encoding="utf-8", errors="surrogateescape")
-    except OSError as error:
-        raise EinsumError(f"cannot read {path}: {error.strerror}") from error
 
 
 @dataclass

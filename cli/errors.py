@@ -1,5 +1,7 @@
 """Failures as one line and an exit code."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from types import ModuleType
 
@@ -26,6 +28,15 @@ def describe(error: BaseException) -> str:
 
 def exit_code(error: BaseException) -> int:
     return REFUSED if isinstance(error, EinsumError) else BROKEN
+
+
+@contextmanager
+def reading(path: str) -> Iterator[None]:
+    """A file that the user named and that cannot be read is bad input, not a failure of the disk."""
+    try:
+        yield
+    except OSError as error:
+        raise EinsumError(f"cannot read {path}: {error.strerror}") from error
 
 
 def optional(module: str, extra: str) -> ModuleType:

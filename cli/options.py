@@ -14,6 +14,7 @@ from ..planner.search.problem import OBJECTIVES
 from ..planner.text import parse_bytes, shorten
 from ..runtime.devices import LAUNCHERS
 from ..triton_kernels.gpu import DESCRIBED
+from .errors import reading
 
 F = TypeVar("F", bound=Callable[..., Any])
 PRECISIONS = ("full", "fast")
@@ -58,10 +59,8 @@ def _limit(text: str) -> int:
 
 def read_text(path: str, most: int = -1) -> str:
     try:
-        with open(path, encoding="utf-8-sig") as file:
+        with reading(path), open(path, encoding="utf-8-sig") as file:
             return file.read(most)
-    except OSError as error:
-        raise EinsumError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise EinsumError(f"{path} is not UTF-8 text; save it as UTF-8") from error
 

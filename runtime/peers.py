@@ -1,7 +1,6 @@
 """Other libraries' einsums, as baselines. Nothing but the profiler and the benchmarks calls them."""
 
 import string
-import time
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from math import prod
@@ -42,12 +41,6 @@ def in_letters(equation: Equation) -> str:
     return f"{','.join(inputs)}->{output}"
 
 
-def _wall_clock(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
-
-
 def open_peer(name: str, equation: str, arrays: Sequence[Array], device: Device) -> Peer:
     """A peer gives a C-ordered result, as a file needs. On a GPU it shares our stream, and so our clock."""
     on_gpu = isinstance(device, GpuDevice)
@@ -60,7 +53,7 @@ def open_peer(name: str, equation: str, arrays: Sequence[Array], device: Device)
         return Peer(
             version,
             lambda: np.asarray(np.einsum(equation, *arrays, optimize=True), order="C"),
-            _wall_clock,
+            open_device("cpu").device.clock,
             np.asarray,
         )
     if name == "torch":

@@ -11,6 +11,7 @@ from ...planner.errors import EinsumError
 from ...planner.text import shorten
 from ...runtime.arrays import MemoryArray, Source
 from ...runtime.file_array import FileArray
+from ..errors import reading
 from .names import STANDARD, Name, parse_index, resolve
 from .npy import MAGIC, MAGIC_BYTES, read_exactly, read_header, read_stream
 from .workspace import Workspace
@@ -35,10 +36,8 @@ def _container(magic: bytes, path: str) -> str | None:
 
 
 def _file(path: str) -> IO[bytes]:
-    try:
+    with reading(path):
         return open(0 if path == STANDARD else path, "rb", buffering=0, closefd=path != STANDARD)
-    except OSError as error:
-        raise EinsumError(f"cannot read {path}: {error.strerror}") from error
 
 
 def container_at(path: str) -> str | None:
