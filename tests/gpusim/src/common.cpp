@@ -1,0 +1,40 @@
+#include "common.h"
+
+#include <sched.h>
+
+#include <cstdarg>
+#include <cstdio>
+#include <cstdlib>
+
+std::string format(const char* pattern, ...) {
+  char text[2048];
+  va_list arguments;
+  va_start(arguments, pattern);
+  vsnprintf(text, sizeof text, pattern, arguments);
+  va_end(arguments);
+  return text;
+}
+
+void report(const std::string& message) { fprintf(stderr, "gpusim: %s\n", message.c_str()); }
+
+static std::string variable(const char* name) { return getenv(name) ? getenv(name) : ""; }
+
+static Settings read_settings() {
+  std::string gpu = variable("GPUSIM_GPU");
+  Settings found = gpu == "sm_80"   ? Settings{80, 108, 163 << 10, 80ull << 30}
+                   : gpu == "sm_86" ? Settings{86, 82, 99 << 10, 24ull << 30}
+                                    : Settings{90, 132, 227 << 10, 80ull << 30};
+  if (u64 bytes = atoll(variable("GPUSIM_MEMORY").c_str())) found.memory = bytes;
+  if (int version = atoi(variable("GPUSIM_DRIVER_VERSION").c_str())) found.driver_version = version;
+  found.stats = variable("GPUSIM_STATS");
+  found.blocks = atoll(variable("GPUSIM_BLOCKS").c_str());
+  found.threads = atoi(variable("GPUSIM_THREADS").c_str());
+  cpu_set_t cores;
+  if (found.threads < 1) found.threads = sched_getaffinity(0, sizeof cores, &cores) ? 1 : CPU_COUNT(&cores);
+  return found;
+}
+
+const Settings& settings() {
+  static const Settings& once = *new Settings(read_settings());
+  return once;
+}

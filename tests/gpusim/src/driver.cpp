@@ -1,0 +1,353 @@
+// The driver API, for one GPU and its primary context.
+#include <dlfcn.h>
+#include <pthread.h>
+
+#include <mutex>
+
+#include "decode.h"
+#include "streams.h"
+
+#define API extern "C" __attribute__((visibility("default"))) int
+
+namespace {
+
+using Handle = u64;
+constexpr Handle CONTEXT = 0x1000;
+constexpr u64 MOST_QUEUED = 1024;  // beyond this, the real driver too makes the caller wait
+
+struct Event {
+  Mark mark;
+  u64 launches = 0;
+  bool timed = true;
+};
+
+struct State {
+  std::mutex lock;
+  bool started = false, forked = false, retained = false;
+  Result sticky = SUCCESS;
+  Handle next = 0x10000;
+  std::map<Handle, std::shared_ptr<Stream>> streams = {{0, std::make_shared<Stream>()}};
+  std::map<Handle, Event> events;
+  std::map<Handle, Module> modules;
+  std::map<Handle, std::shared_ptr<Kernel>> functions;
+  std::map<const u8*, u64> pinned;
+};
+State& state = *new State;  // never destroyed: other threads may still call in as the process ends
+thread_local Handle current = 0;
+thread_local std::vector<Handle> pushed;
+
+enum Needs { NOTHING, STARTED, A_CONTEXT };
+
+template <class F>
+int guarded(const char* function, Needs needs, F body) {
+  if (state.forked) return NOT_INITIALIZED;
+  std::lock_guard guard(state.lock);
+  try {
+    if (needs >= STARTED && !state.started) throw Failure{NOT_INITIALIZED, "cuInit has not been called"};
+    if (needs == A_CONTEXT && !current) throw Failure{INVALID_CONTEXT, "this thread has no current context"};
+    if (needs == A_CONTEXT && state.sticky) return state.sticky;
+    body();
+    return SUCCESS;
+  } catch (Failure& failure) {
+    if (!failure.message.empty()) report(state.sticky ? failure.message : function + (": " + failure.message));
+    return failure.result;
+  } catch (std::exception& error) {
+    report(format("%s: internal error: %s", function, error.what()));
+    return LAUNCH_FAILED;
+  }
+}
+#define CALL(needs, ...) { return guarded(__func__, needs, [&] { __VA_ARGS__; }); }
+
+void require(bool holds, Result result, const std::string& message) {
+  if (!holds) throw Failure{result, message};
+}
+
+template <class T>
+Handle add(std::map<Handle, T>& table, T value) {
+  table[state.next += 16] = std::move(value);
+  return state.next;
+}
+
+template <class T>
+T& find(std::map<Handle, T>& table, Handle handle) {
+  require(table.count(handle), INVALID_HANDLE, "no such handle");
+  return table[handle];
+}
+
+Stream& stream_of(Handle handle) { return *find(state.streams, handle <= 2 ? 0 : handle); }  // 1 and 2 name default streams
+
+// The default stream and the blocking streams wait for each other.
+Mark enqueue(Handle handle, std::function<void()> work, Mark after = {}) {
+  Stream &stream = stream_of(handle), &standard = stream_of(0);
+  Stream::Task task{{after}, std::move(work)};
+  for (auto& [_, other] : state.streams)
+    if (other.get() != &stream && other->blocking && stream.blocking && (&stream == &standard || other.get() == &standard))
+      task.after.push_back(other->end());
+  stream.queue.push_back(std::move(task));
+  if (stream.queue.size() > MOST_QUEUED) Mark{stream.shared_from_this(), stream.done + 1}.reach();
+  return stream.end();
+}
+
+void synchronize() {
+  for (auto& [_, stream] : state.streams) stream->end().reach();
+}
+
+// A fault in queued work spoils the context.
+std::function<void()> sticking(std::function<void()> work) {
+  return [work = std::move(work)] {
+    try {
+      work();
+    } catch (Failure& failure) {
+      state.sticky = failure.result;
+      throw;
+    }
+  };
+}
+
+u8* device_bytes(u64 address, u64 size) {
+  u8* host = heap::find(address, size);
+  if (!host && size) throw Failure{INVALID_VALUE, format("a transfer of %lu bytes at %s", size, heap::describe(address).c_str())};
+  return host;
+}
+
+bool is_pinned(const void* pointer, u64 size) {
+  auto* host = static_cast<const u8*>(pointer);
+  auto found = state.pinned.upper_bound(host);
+  if (found == state.pinned.begin() || (--found, host >= found->first + found->second)) return false;
+  require(host + size <= found->first + found->second, INVALID_VALUE, "the transfer runs past the pinned memory");
+  return true;
+}
+
+// Pageable memory is staged at once, and pinned memory is read when the copy runs.
+Mark upload(u64 to, const void* from, u64 size, Handle stream) {
+  device_bytes(to, size);
+  if (is_pinned(from, size)) return enqueue(stream, sticking([=] { memcpy(device_bytes(to, size), from, size); }));
+  auto staged = std::make_shared<std::string>(static_cast<const char*>(from), size);
+  return enqueue(stream, sticking([=] { memcpy(device_bytes(to, size), staged->data(), size); }));
+}
+
+Mark download(void* to, u64 from, u64 size, Handle stream) {
+  device_bytes(from, size);
+  bool pinned = is_pinned(to, size);
+  Mark done = enqueue(stream, sticking([=] { memcpy(to, device_bytes(from, size), size); }));
+  if (!pinned) done.reach();
+  return done;
+}
+
+void copy(u64 to, u64 from, u64 size, Handle stream) {
+  device_bytes(to, size), device_bytes(from, size);
+  enqueue(stream, sticking([=] { memmove(device_bytes(to, size), device_bytes(from, size), size); }));
+}
+
+template <class T>
+void fill(u64 to, T value, u64 count, Handle stream) {
+  device_bytes(to, count * sizeof(T));
+  enqueue(stream, sticking([=] { std::fill_n(reinterpret_cast<T*>(device_bytes(to, count * sizeof(T))), count, value); }));
+}
+
+void* pin(u64 size) {
+  auto* host = static_cast<u8*>(aligned_alloc(4096, round_up(size, 4096)));
+  require(host, OUT_OF_MEMORY, "");
+  state.pinned[host] = size;
+  return host;
+}
+
+void check_device(int device) { require(device == 0, INVALID_DEVICE, ""); }
+
+void start() {
+  const char* visible = getenv("CUDA_VISIBLE_DEVICES");
+  require(!visible || *visible == '0', NO_DEVICE, "");
+  if (state.started) return;
+  state.started = true;
+  pthread_atfork(nullptr, nullptr, [] { state.forked = true; });
+  if (settings().blocks) report(format("running at most %lu blocks of each launch: results are not valid", settings().blocks));
+}
+
+int device_attribute(int attribute) {
+  const Settings& s = settings();
+  bool graphics = s.capability == 86;
+  const std::map<int, int> values = {
+      {1, 1024}, {2, 1024}, {3, 1024}, {4, 64},                  // threads in a block
+      {5, INT32_MAX}, {6, 65535}, {7, 65535},                    // blocks in a grid
+      {8, 48 << 10}, {81, s.shared_limit + SHARED_START}, {97, s.shared_limit}, {111, SHARED_START},  // shared memory
+      {10, LANES}, {12, 65536}, {82, 65536},                     // the warp; registers
+      {13, 1'000'000}, {36, 1'000'000}, {37, 4096},              // made-up clocks and bus width
+      {16, s.multiprocessors}, {39, graphics ? 1536 : 2048},     // multiprocessors, and threads in each
+      {38, (graphics ? 6 : s.capability == 80 ? 40 : 50) << 20},  // L2
+      {18, 0}, {41, 1}, {75, s.capability / 10}, {76, s.capability % 10},
+  };
+  require(values.count(attribute), NOT_SUPPORTED, format("gpusim does not implement attribute %d", attribute));
+  return values.at(attribute);
+}
+
+int function_attribute(const Kernel& k, int attribute) {
+  const std::map<int, u32> values = {{0, k.most_threads}, {1, k.static_shared}, {2, 0}, {3, k.stack_bytes}, {4, k.registers}, {8, k.allowed_shared}};
+  require(values.count(attribute), NOT_SUPPORTED, format("gpusim does not implement attribute %d", attribute));
+  return values.at(attribute);
+}
+
+void set_function_attribute(Kernel& k, int attribute, int value) {
+  constexpr int DYNAMIC_SHARED = 8, CARVEOUT = 9;
+  if (attribute == CARVEOUT) return;
+  require(attribute == DYNAMIC_SHARED, NOT_SUPPORTED, format("gpusim does not implement attribute %d", attribute));
+  require(value >= 0 && value + k.static_shared <= settings().shared_limit, INVALID_VALUE,
+          format("%s asks for %d bytes of shared memory, and the GPU has %u", k.name.c_str(), value, settings().shared_limit));
+  k.allowed_shared = value;
+}
+
+Handle function_named(Handle module, const char* name) {
+  auto& kernels = find(state.modules, module).kernels;
+  require(kernels.count(name), NOT_FOUND, format("the module has no kernel %s", name));
+  return add(state.functions, kernels[name]);
+}
+
+void unload(Handle handle) {
+  synchronize();
+  Module& module = find(state.modules, handle);
+  for (auto& [_, address] : module.globals) heap::release(address);
+  for (auto f = state.functions.begin(); f != state.functions.end();) {
+    auto own = module.kernels.find(f->second->name);
+    f = own != module.kernels.end() && own->second == f->second ? state.functions.erase(f) : std::next(f);
+  }
+  state.modules.erase(handle);
+}
+
+struct LaunchConfig {
+  u32 grid[3], block[3], shared_bytes;
+  Handle stream;
+  const void* attributes;
+  u32 attribute_count;
+};
+
+void launch(const LaunchConfig& config, Handle function, void** parameters, void** extra) {
+  auto &grid = config.grid, &block = config.block;
+  Launch launch{find(state.functions, function), {grid[0], grid[1], grid[2]}, {block[0], block[1], block[2]}, config.shared_bytes};
+  const Kernel& k = *launch.kernel;
+  auto refusal = [&](Result result, const std::string& why) {
+    return Failure{result, format("%s, grid (%u,%u,%u), block (%u,%u,%u): %s", k.name.c_str(), grid[0], grid[1], grid[2], block[0],
+                                  block[1], block[2], why.c_str())};
+  };
+  if (!launch.blocks() || grid[0] > INT32_MAX || grid[1] > 65535 || grid[2] > 65535) throw refusal(INVALID_VALUE, "illegal grid");
+  if (block[0] - 1 >= 1024 || block[1] - 1 >= 1024 || block[2] - 1 >= 64 || launch.threads() > 1024) throw refusal(INVALID_VALUE, "illegal block");
+  if (k.required_threads && k.required_threads != launch.threads())
+    throw refusal(INVALID_VALUE, format("it was compiled for %u threads", k.required_threads));
+  if (launch.threads() > k.most_threads) throw refusal(LAUNCH_OUT_OF_RESOURCES, format("it allows %u threads", k.most_threads));
+  if (launch.shared_bytes > k.allowed_shared)
+    throw refusal(INVALID_VALUE, format("%u bytes of shared memory, where it has opted in to %u", launch.shared_bytes, k.allowed_shared));
+  if (extra || config.attribute_count) throw refusal(NOT_SUPPORTED, "gpusim does not implement `extra` or launch attributes");
+  if (!parameters && !k.parameters.empty()) throw refusal(INVALID_VALUE, "no parameters");
+  launch.parameters.resize(k.parameter_bytes);
+  for (auto& p : k.parameters) memcpy(&launch.parameters[p.offset], *parameters++, p.size);
+  stream_of(config.stream).launches++;
+  enqueue(config.stream, sticking([launch] { execute(launch); }));
+}
+
+// A query answers "not yet" once, as it may on a GPU, and lets the work finish for the next.
+void query(const Mark& mark) {
+  if (!mark.reached()) mark.reach(), throw Failure{NOT_READY};
+}
+
+float elapsed_milliseconds(const Event& start, const Event& stop) {
+  require(start.mark.stream && stop.mark.stream && start.timed && stop.timed, INVALID_HANDLE, "an event has no time");
+  require(start.mark.reached() && stop.mark.reached(), NOT_READY, "nothing has waited for the events");
+  static std::once_flag warned;
+  std::call_once(warned, report, "event times are NOT REAL: every launch counts as exactly one second");
+  return 1000.f * std::max<i64>(1, stop.launches - start.launches);
+}
+
+const char* name_of(int result) {
+#define NAMED(x) {x, "CUDA_ERROR_" #x}
+  static const std::map<int, const char*> names = {
+      {SUCCESS, "CUDA_SUCCESS"}, NAMED(INVALID_VALUE), NAMED(OUT_OF_MEMORY), NAMED(NOT_INITIALIZED), NAMED(NO_DEVICE),
+      NAMED(INVALID_DEVICE), NAMED(INVALID_IMAGE), NAMED(INVALID_CONTEXT), NAMED(NO_BINARY_FOR_GPU), NAMED(INVALID_PTX),
+      NAMED(INVALID_HANDLE), NAMED(NOT_FOUND), NAMED(NOT_READY), NAMED(ILLEGAL_ADDRESS), NAMED(LAUNCH_OUT_OF_RESOURCES),
+      NAMED(ASSERT), NAMED(ILLEGAL_INSTRUCTION), NAMED(MISALIGNED_ADDRESS), NAMED(LAUNCH_FAILED), NAMED(NOT_SUPPORTED)};
+  return names.count(result) ? names.at(result) : "CUDA_ERROR_UNKNOWN";
+}
+
+void make_current(Handle context) {
+  require(!context || (context == CONTEXT && state.retained), INVALID_CONTEXT, "no such context");
+  current = context;
+}
+
+}  // namespace
+
+API cuInit(u32) CALL(NOTHING, start())
+API cuDriverGetVersion(int* out) CALL(NOTHING, *out = settings().driver_version)
+API cuGetErrorName(int result, const char** out) CALL(NOTHING, *out = name_of(result))
+API cuGetErrorString(int result, const char** out) CALL(NOTHING, *out = name_of(result))
+
+API cuDeviceGetCount(int* out) CALL(STARTED, *out = 1)
+API cuDeviceGet(int* out, int index) CALL(STARTED, check_device(index), *out = index)
+API cuDeviceGetName(char* out, int size, int device) CALL(STARTED, check_device(device), snprintf(out, size, "gpusim sm_%d", settings().capability))
+API cuDeviceGetAttribute(int* out, int attribute, int device) CALL(STARTED, check_device(device), *out = device_attribute(attribute))
+API cuDeviceTotalMem_v2(u64* out, int device) CALL(STARTED, check_device(device), *out = settings().memory)
+
+API cuDevicePrimaryCtxRetain(Handle* out, int device) CALL(STARTED, check_device(device), state.retained = true, *out = CONTEXT)
+API cuDevicePrimaryCtxRelease_v2(int device) CALL(STARTED, check_device(device))
+API cuCtxSetCurrent(Handle context) CALL(STARTED, make_current(context))
+API cuCtxGetCurrent(Handle* out) CALL(STARTED, *out = current)
+API cuCtxPushCurrent_v2(Handle context) CALL(STARTED, pushed.push_back(current), make_current(context))
+API cuCtxPopCurrent_v2(Handle* out) CALL(A_CONTEXT, if (out) *out = current; current = 0; if (!pushed.empty()) current = pushed.back(), pushed.pop_back())
+API cuCtxGetDevice(int* out) CALL(A_CONTEXT, *out = 0)
+API cuCtxSynchronize() CALL(A_CONTEXT, synchronize())
+
+API cuMemGetInfo_v2(u64* free, u64* total) CALL(A_CONTEXT, *total = settings().memory, *free = *total - heap::used())
+API cuMemAlloc_v2(u64* out, u64 size) CALL(A_CONTEXT, *out = heap::allocate(size))
+API cuMemFree_v2(u64 address) CALL(A_CONTEXT, if (address) heap::release(address))
+API cuMemHostAlloc(void** out, u64 size, u32) CALL(A_CONTEXT, *out = pin(size))
+API cuMemAllocHost_v2(void** out, u64 size) CALL(A_CONTEXT, *out = pin(size))
+API cuMemFreeHost(u8* host) CALL(A_CONTEXT, synchronize(), require(state.pinned.erase(host), INVALID_VALUE, "not pinned memory"), free(host))
+API cuMemHostRegister_v2(u8* host, u64 size, u32) CALL(A_CONTEXT, state.pinned[host] = size)
+API cuMemHostUnregister(u8* host) CALL(A_CONTEXT, synchronize(), require(state.pinned.erase(host), INVALID_VALUE, "not pinned memory"))
+API cuMemcpyHtoD_v2(u64 to, const void* from, u64 size) CALL(A_CONTEXT, upload(to, from, size, 0).reach())
+API cuMemcpyDtoH_v2(void* to, u64 from, u64 size) CALL(A_CONTEXT, download(to, from, size, 0).reach())
+API cuMemcpyDtoD_v2(u64 to, u64 from, u64 size) CALL(A_CONTEXT, copy(to, from, size, 0))
+API cuMemcpyHtoDAsync_v2(u64 to, const void* from, u64 size, Handle stream) CALL(A_CONTEXT, upload(to, from, size, stream))
+API cuMemcpyDtoHAsync_v2(void* to, u64 from, u64 size, Handle stream) CALL(A_CONTEXT, download(to, from, size, stream))
+API cuMemcpyDtoDAsync_v2(u64 to, u64 from, u64 size, Handle stream) CALL(A_CONTEXT, copy(to, from, size, stream))
+API cuMemsetD8_v2(u64 to, u8 value, u64 count) CALL(A_CONTEXT, fill(to, value, count, 0))
+API cuMemsetD32_v2(u64 to, u32 value, u64 count) CALL(A_CONTEXT, fill(to, value, count, 0))
+API cuMemsetD8Async(u64 to, u8 value, u64 count, Handle stream) CALL(A_CONTEXT, fill(to, value, count, stream))
+API cuMemsetD32Async(u64 to, u32 value, u64 count, Handle stream) CALL(A_CONTEXT, fill(to, value, count, stream))
+
+API cuStreamCreate(Handle* out, u32 flags) CALL(A_CONTEXT, *out = add(state.streams, std::make_shared<Stream>()), stream_of(*out).blocking = !(flags & 1))
+API cuStreamDestroy_v2(Handle stream) CALL(A_CONTEXT, require(stream > 2, INVALID_HANDLE, ""), stream_of(stream).end().reach(), state.streams.erase(stream))
+API cuStreamSynchronize(Handle stream) CALL(A_CONTEXT, enqueue(stream, {}).reach())
+API cuStreamQuery(Handle stream) CALL(A_CONTEXT, query(stream_of(stream).end()))
+API cuStreamWaitEvent(Handle stream, Handle event, u32) CALL(A_CONTEXT, enqueue(stream, {}, find(state.events, event).mark))
+
+API cuEventCreate(Handle* out, u32 flags) CALL(A_CONTEXT, *out = add(state.events, Event{{}, 0, !(flags & 2)}))
+API cuEventDestroy_v2(Handle event) CALL(A_CONTEXT, find(state.events, event), state.events.erase(event))
+API cuEventRecord(Handle event, Handle stream) CALL(A_CONTEXT, Event& e = find(state.events, event); e.mark = enqueue(stream, {}), e.launches = stream_of(stream).launches)
+API cuEventSynchronize(Handle event) CALL(A_CONTEXT, find(state.events, event).mark.reach())
+API cuEventQuery(Handle event) CALL(A_CONTEXT, query(find(state.events, event).mark))
+API cuEventElapsedTime(float* out, Handle start, Handle stop) CALL(A_CONTEXT, *out = elapsed_milliseconds(find(state.events, start), find(state.events, stop)))
+
+API cuModuleLoadData(Handle* out, const void* image) CALL(A_CONTEXT, *out = add(state.modules, load_module(image)))
+API cuModuleUnload(Handle module) CALL(A_CONTEXT, unload(module))
+API cuModuleGetFunction(Handle* out, Handle module, const char* name) CALL(A_CONTEXT, *out = function_named(module, name))
+API cuFuncGetAttribute(int* out, int attribute, Handle function) CALL(A_CONTEXT, *out = function_attribute(*find(state.functions, function), attribute))
+API cuFuncSetAttribute(Handle function, int attribute, int value) CALL(A_CONTEXT, set_function_attribute(*find(state.functions, function), attribute, value))
+API cuFuncSetCacheConfig(Handle function, int) CALL(A_CONTEXT, find(state.functions, function))
+
+API cuLaunchKernelEx(const LaunchConfig* config, Handle function, void** parameters, void** extra) CALL(A_CONTEXT, launch(*config, function, parameters, extra))
+API cuLaunchKernel(Handle function, u32 gx, u32 gy, u32 gz, u32 bx, u32 by, u32 bz, u32 shared, Handle stream, void** parameters, void** extra)
+    CALL(A_CONTEXT, launch({{gx, gy, gz}, {bx, by, bz}, shared, stream}, function, parameters, extra))
+
+// cuda-bindings finds every function through this one, by its plain name and the CUDA version that gave it its
+// present form. As cuda.h says, a version beyond the driver's is refused: cuEventElapsedTime_v2 is asked for as 12080.
+static int find_function(const char* name, void** out, int version, u64, int* status) {
+  Dl_info own;
+  dladdr(reinterpret_cast<void*>(start), &own);
+  static void* self = dlopen(own.dli_fname, RTLD_NOW | RTLD_NOLOAD);
+  if (version > settings().driver_version) return *out = nullptr, INVALID_VALUE;
+  *out = dlsym(self, (name + std::string("_v2")).c_str());
+  if (!*out) *out = dlsym(self, name);
+  if (status) *status = !*out;
+  return SUCCESS;
+}
+
+// The loader calls this to resolve the symbol, which no driver before 12.0 has.
+extern "C" auto function_finder() { return settings().driver_version >= 12000 ? find_function : nullptr; }
+API cuGetProcAddress_v2(const char*, void**, int, u64, int*) __attribute__((ifunc("function_finder")));
