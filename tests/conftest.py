@@ -1,17 +1,55 @@
 import os
+from pathlib import Path
 
 import pytest
 
+from .gpusim.shell import SimulatedShell
 from .support import Shell
+
+_GIVEN_CACHES = {name: os.environ.get(name) for name in ("EINSUM_CACHE_DIR", "TRITON_CACHE_DIR")}
+
+# Under tests/gpusim/run, `auto` would pick the simulator in tests that did not ask for it.
+if "GPUSIM_FOLDER" in os.environ:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.fixture(scope="session")
+def run_folder(tmp_path_factory):
+    """A temporary folder that all xdist workers share."""
+    own = tmp_path_factory.getbasetemp()
+    return own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+
+@pytest.fixture(scope="session")
+def new_cache(tmp_path_factory, run_folder):
+    """Makes folders for EINSUM_CACHE_DIR that have their own tuned choices and share compiled kernels.
+
+    Compiling is most of the tests' time. An EINSUM_CACHE_DIR given to pytest keeps the kernels between runs.
+    """
+    kernels = Path(_GIVEN_CACHES["EINSUM_CACHE_DIR"] or run_folder, "kernels").absolute()
+    kernels.mkdir(parents=True, exist_ok=True)
+
+    def make():
+        folder = tmp_path_factory.mktemp("einsum-cache")
+        (folder / "kernels").symlink_to(kernels)
+        return str(folder)
+
+    return make
 
 
 @pytest.fixture(autouse=True, scope="session")
-def private_caches(tmp_path_factory):
+def private_caches(tmp_path_factory, run_folder):
     os.environ["EINSUM_CACHE_DIR"] = str(tmp_path_factory.mktemp("einsum-cache"))
-    os.environ["TRITON_CACHE_DIR"] = str(tmp_path_factory.mktemp("triton-cache"))
+    os.environ["TRITON_CACHE_DIR"] = _GIVEN_CACHES["TRITON_CACHE_DIR"] or str(run_folder / "triton-cache")
 
 
 @pytest.fixture
 def shell(tmp_path):
     """With no GPU in sight, so that these tests mean the same on every machine."""
     return Shell(tmp_path, CUDA_VISIBLE_DEVICES="")
+
+
+@pytest.fixture
+def simulated(tmp_path, new_cache):
+    """A shell on the simulator, even where there is a real GPU."""
+    return SimulatedShell(tmp_path, EINSUM_CACHE_DIR=new_cache())

@@ -11,7 +11,7 @@ import sys
 import tempfile
 import traceback
 
-os.environ.setdefault("TRITON_CACHE_DIR", f"{os.environ['LD_LIBRARY_PATH'].split(':')[0]}/../triton")
+os.environ.setdefault("TRITON_CACHE_DIR", f"{os.environ['GPUSIM_FOLDER']}/../triton")
 
 import ml_dtypes
 import numpy as np
@@ -86,7 +86,7 @@ def launch(kernel, blocks, *arguments, warps=4, capability=CAPABILITY, opt_in=Tr
 
 
 def from_ptx(body):
-    """`%out` points at this thread's word of the array, `%tid_x` is the thread, and `%mine` its shared word."""
+    """`%tid_x` is the thread, `%out` points at its word of the array, and `%mine` at its shared word."""
     text = f""".version 8.0\n.target sm_{CAPABILITY}\n.address_size 64\n.extern .shared .align 16 .b8 smem[];
         .entry k(.param .u64 p) {{ .reg .b32 %tid_x, %mine, %r<4>; .reg .b64 %out; .reg .pred %p;
         mov.u32 %tid_x, %tid.x; ld.param.u64 %out, [p]; mad.wide.u32 %out, %tid_x, 4, %out;
@@ -247,7 +247,8 @@ def copy(x, shift, n, y, PROMISE: tl.constexpr, MASK: tl.constexpr):
 
 
 @test(
-    r"copy, block \(0,0,0\), thread \d+: global read of 16 bytes .* misaligned, at `.*ld.global.*selftest.py:\d+"
+    r"copy, block \(0,0,0\), thread \d+: global read of 16 bytes .* misaligned, "
+    r"at `.*ld.global.*selftest.py:\d+"
 )
 def a_false_multiple_of():
     launch(copy, 1, normal(2048), 1, 0, normal(2048), PROMISE=True, MASK=False)

@@ -1,53 +1,32 @@
-"""The GPU routes against a stand-in for the driver: launches, transfers, the cache and failures."""
+"""The GPU routes on the simulated driver: launches, transfers, the cache and failures."""
 
 import json
 import os
-import shutil
 import sys
 import time
 
 import numpy as np
 import pytest
 
-from ..standin import libcuda
-from ..support import CASES, Shell, assert_cases_in_batch, assert_einsum, lines_of, samples
+from ..support import Shell, assert_einsum, samples
 
-pytestmark = pytest.mark.skipif(not shutil.which("gcc"), reason="the stand-in driver is built with gcc")
 PRODUCT = "ij,jk->ik", "a.npy", "b.npy", "-o", "out.npy"
 
 
-@pytest.fixture(scope="session")
-def library(tmp_path_factory):
-    return libcuda.build(tmp_path_factory.mktemp("libcuda"))
-
-
-class GpuShell(Shell):
-    def configure(self, **config):
-        self.environment["STANDIN"] = json.dumps({"log": str(self.folder / "log"), **config})
-        (self.folder / "log").write_text("")
-
-    def logged(self, key):
-        return [event[key] for event in lines_of(self.folder / "log") if key in event]
-
-
 @pytest.fixture
-def gpu(tmp_path, library):
-    shell = GpuShell(tmp_path, [sys.executable, "-m", "tests.standin"], LD_LIBRARY_PATH=str(library))
-    shell.environment.pop("CUDA_VISIBLE_DEVICES", None)
-    shell.configure()
-    shell.arrays = shell.save(**dict(zip("ab", samples([(40, 24), (24, 20)], "float16"))))
-    return shell
+def gpu(simulated):
+    simulated.arrays = simulated.save(**dict(zip("ab", samples([(40, 24), (24, 20)], "float16"))))
+    return simulated
 
 
-def test_cases_in_one_batch(gpu):
-    assert_cases_in_batch(gpu, CASES[::17], "--device", "cuda")
-    assert len(gpu.logged("launched")) > 20
+def gpus_used(shell):
+    return {call["gpu"] for call in shell.calls("cuMemAlloc", "cuLaunchKernel", "cuMemcpyHtoDAsync")}
 
 
 def test_the_gpu_is_the_default_and_says_nothing(gpu):
     assert gpu(*PRODUCT).stderr == ""
     assert_einsum(gpu.load("out.npy"), PRODUCT[0], gpu.arrays)
-    assert "Stand-in 0, driver launcher" in gpu(*PRODUCT, "-v").stderr
+    assert "gpusim sm_90, driver launcher" in gpu(*PRODUCT, "-v").stderr
 
 
 def test_a_launch_imports_neither_torch_nor_triton(shell):
@@ -77,7 +56,7 @@ def test_torch_is_taken_where_the_bindings_do_not_work(gpu):
 def test_choice_of_gpu(gpu):
     gpu.configure(gpus=2)
     gpu(*PRODUCT, "--device", "cuda:1")
-    assert set(gpu.logged("context")) == {17}
+    assert gpus_used(gpu) == {1}
     assert "no cuda:2 among the 2" in gpu.refusal(*PRODUCT, "--device", "cuda:2", code=3)
     gpu.environment["CUDA_VISIBLE_DEVICES"] = ""
     assert "no GPU is visible" in gpu.refusal(*PRODUCT, "--device", "cuda", code=3)
@@ -85,7 +64,7 @@ def test_choice_of_gpu(gpu):
 
 
 def test_an_old_gpu_is_passed_over(gpu):
-    gpu.configure(capability=75)
+    gpu.configure(gpu="sm_75")
     assert "sm_75" in gpu(*PRODUCT).stderr and not gpu.logged("launched")
 
 
@@ -167,8 +146,7 @@ def test_batch_keeps_inputs_until_they_change(gpu):
 
 
 def test_profile_and_tune(gpu):
-    gpu.configure(memory=8 << 30, most_blocks=250)  # larger ones measure ceilings, or flush the cache
-    gpu.environment["EINSUM_CACHE_DIR"] = str(gpu.folder / "cache")
+    gpu.configure(blocks=1, whole=250)  # larger launches measure the ceilings, or flush the cache
     report = gpu.json("profile", *PRODUCT[:3], "--tune", "--repeats", 1, "--against", "numpy")
     (step,) = report["steps"]
     assert step["launches"][-1]["registers"] > 0 < step["launches"][-1]["shared_bytes"]
@@ -190,12 +168,14 @@ def test_doctor(gpu):
 
 
 def test_numpy_arrays_from_python_leave_the_threads_gpu_alone(gpu):
-    code = """import numpy as np, triton_einsum
-driver.local.context = 16
+    code = """import ctypes, numpy as np, triton_einsum
+first, current = ctypes.c_void_p(), ctypes.c_void_p()
+assert libcuda.cuInit(0) == libcuda.cuDevicePrimaryCtxRetain(ctypes.byref(first), 0) == 0
+assert libcuda.cuCtxSetCurrent(first) == 0
 a, b = np.load("a.npy"), np.load("b.npy")
 np.save("out.npy", triton_einsum.einsum("ij,jk->ik", a[::-1], b, device="cuda:1"))
-assert driver.local.context == 16"""
+assert libcuda.cuCtxGetCurrent(ctypes.byref(current)) == 0 and current.value == first.value"""
     gpu.configure(gpus=2, python=code)
     gpu()
     assert_einsum(gpu.load("out.npy")[::-1], PRODUCT[0], gpu.arrays)
-    assert set(gpu.logged("context")) == {17}
+    assert gpus_used(gpu) == {1}

@@ -15,7 +15,7 @@ using i32 = int32_t;
 using i64 = int64_t;
 
 // The driver's result codes.
-enum Result {
+enum Result : int {
   SUCCESS = 0,
   INVALID_VALUE = 1,
   OUT_OF_MEMORY = 2,
@@ -46,6 +46,7 @@ struct Failure {
 
 std::string format(const char* pattern, ...) __attribute__((format(printf, 1, 2)));
 void report(const std::string& message);
+void append(const std::string& path, const std::string& line);  // in one write, so that processes can share the file
 
 template <class To, class From>
 inline To bit_cast(From from) {
@@ -71,5 +72,9 @@ struct Settings {
   u64 blocks;  // 0 runs them all
   int threads;
   int driver_version = 13000;  // 1000 * major + 10 * minor
+  u64 whole = 0;               // launches of up to this many blocks are not sampled
+  int gpus = 1;
+  std::string log, failing_call;
+  Result failure = SUCCESS;  // what `failing_call` returns
 };
 const Settings& settings();

@@ -290,6 +290,7 @@ Module load_module(const void* data) {
     if (!f.entry) continue;
     Kernel& k = *(module.kernels[f.name] = std::make_shared<Kernel>());
     k.name = f.name, k.source_lines = image.source_lines;
+    k.ptx_hash = std::hash<std::string>()(image.ptx);
     k.registers = image.registers[f.name], k.stack_bytes = image.stack_bytes[f.name];
     k.required_threads = f.required_threads;
     k.most_threads = std::min<u32>(f.most_threads, 65536 / LANES / round_up(std::max(k.registers, 8u), 8) / 4 * 4 * LANES);

@@ -1,9 +1,12 @@
-// The driver API, for one GPU and its primary context.
+// The driver API, for primary contexts. Several GPUs differ only in their contexts: they share memory and streams.
 #include <dlfcn.h>
 #include <pthread.h>
 
 #include <mutex>
+#include <set>
+#include <sstream>
 
+#include "calls.h"
 #include "decode.h"
 #include "streams.h"
 
@@ -12,18 +15,22 @@
 namespace {
 
 using Handle = u64;
-constexpr Handle CONTEXT = 0x1000;
+constexpr Handle FIRST_CONTEXT = 0x1000;  // GPU n has this plus n
 constexpr u64 MOST_QUEUED = 1024;  // beyond this, the real driver too makes the caller wait
 
 struct Event {
   Mark mark;
   u64 launches = 0;
-  bool timed = true;
+  u32 flags = 0;
+
+  bool timed() const { return !(flags & 2); }  // CU_EVENT_DISABLE_TIMING
 };
 
 struct State {
   std::mutex lock;
-  bool started = false, forked = false, retained = false;
+  bool started = false, forked = false;
+  std::vector<int> visible;  // the GPU behind each of the process's devices
+  std::set<Handle> retained;
   Result sticky = SUCCESS;
   Handle next = 0x10000;
   std::map<Handle, std::shared_ptr<Stream>> streams = {{0, std::make_shared<Stream>()}};
@@ -39,10 +46,9 @@ thread_local std::vector<Handle> pushed;
 enum Needs { NOTHING, STARTED, A_CONTEXT };
 
 template <class F>
-int guarded(const char* function, Needs needs, F body) {
-  if (state.forked) return NOT_INITIALIZED;
-  std::lock_guard guard(state.lock);
+int result_of(const char* function, Needs needs, F body) {
   try {
+    calls::fail_if_told(function);
     if (needs >= STARTED && !state.started) throw Failure{NOT_INITIALIZED, "cuInit has not been called"};
     if (needs == A_CONTEXT && !current) throw Failure{INVALID_CONTEXT, "this thread has no current context"};
     if (needs == A_CONTEXT && state.sticky) return state.sticky;
@@ -55,6 +61,15 @@ int guarded(const char* function, Needs needs, F body) {
     report(format("%s: internal error: %s", function, error.what()));
     return LAUNCH_FAILED;
   }
+}
+
+template <class F>
+int guarded(const char* function, Needs needs, F body) {
+  if (state.forked) return NOT_INITIALIZED;
+  std::lock_guard guard(state.lock);
+  int result = result_of(function, needs, body);
+  calls::log(function, current ? state.visible[current - FIRST_CONTEXT] : -1, result);
+  return result;
 }
 #define CALL(needs, ...) { return guarded(__func__, needs, [&] { __VA_ARGS__; }); }
 
@@ -120,6 +135,7 @@ bool is_pinned(const void* pointer, u64 size) {
 
 // Pageable memory is staged at once, and pinned memory is read when the copy runs.
 Mark upload(u64 to, const void* from, u64 size, Handle stream) {
+  calls::note("uploaded", size);
   device_bytes(to, size);
   if (is_pinned(from, size)) return enqueue(stream, sticking([=] { memcpy(device_bytes(to, size), from, size); }));
   auto staged = std::make_shared<std::string>(static_cast<const char*>(from), size);
@@ -127,6 +143,7 @@ Mark upload(u64 to, const void* from, u64 size, Handle stream) {
 }
 
 Mark download(void* to, u64 from, u64 size, Handle stream) {
+  calls::note("downloaded", size);
   device_bytes(from, size);
   bool pinned = is_pinned(to, size);
   Mark done = enqueue(stream, sticking([=] { memcpy(to, device_bytes(from, size), size); }));
@@ -145,19 +162,46 @@ void fill(u64 to, T value, u64 count, Handle stream) {
   enqueue(stream, sticking([=] { std::fill_n(reinterpret_cast<T*>(device_bytes(to, count * sizeof(T))), count, value); }));
 }
 
+u64 allocate(u64 size) {
+  u64 address = heap::allocate(size);
+  calls::note("allocated", size), calls::note("held", heap::used());
+  return address;
+}
+
+// Triton's launcher asks this of each tensor that it is handed.
+u64 device_pointer(int attribute, u64 address) {
+  constexpr int DEVICE_POINTER = 3;
+  require(attribute == DEVICE_POINTER, NOT_SUPPORTED, format("gpusim does not implement attribute %d", attribute));
+  require(heap::find(address, 1), INVALID_VALUE, "");
+  return address;
+}
+
 void* pin(u64 size) {
+  calls::note("pinned", size);
   auto* host = static_cast<u8*>(aligned_alloc(4096, round_up(size, 4096)));
   require(host, OUT_OF_MEMORY, "");
   state.pinned[host] = size;
   return host;
 }
 
-void check_device(int device) { require(device == 0, INVALID_DEVICE, ""); }
+void check_device(int device) { require(u32(device) < state.visible.size(), INVALID_DEVICE, ""); }
+
+// The list ends at its first entry that names no GPU.
+std::vector<int> visible_gpus() {
+  std::vector<int> found;
+  if (const char* list = getenv("CUDA_VISIBLE_DEVICES")) {
+    std::istringstream entries(list);
+    for (int gpu; entries >> gpu && gpu >= 0 && gpu < settings().gpus; entries.ignore()) found.push_back(gpu);
+  } else {
+    for (int gpu = 0; gpu < settings().gpus; gpu++) found.push_back(gpu);
+  }
+  return found;
+}
 
 void start() {
-  const char* visible = getenv("CUDA_VISIBLE_DEVICES");
-  require(!visible || *visible == '0', NO_DEVICE, "");
   if (state.started) return;
+  state.visible = visible_gpus();
+  require(!state.visible.empty(), NO_DEVICE, "");
   state.started = true;
   pthread_atfork(nullptr, nullptr, [] { state.forked = true; });
   if (settings().blocks) report(format("running at most %lu blocks of each launch: results are not valid", settings().blocks));
@@ -236,6 +280,7 @@ void launch(const LaunchConfig& config, Handle function, void** parameters, void
     throw refusal(INVALID_VALUE, format("%u bytes of shared memory, where it has opted in to %u", launch.shared_bytes, k.allowed_shared));
   if (extra || config.attribute_count) throw refusal(NOT_SUPPORTED, "gpusim does not implement `extra` or launch attributes");
   if (!parameters && !k.parameters.empty()) throw refusal(INVALID_VALUE, "no parameters");
+  calls::note("launched", k.name), calls::note("code", k.ptx_hash);
   launch.parameters.resize(k.parameter_bytes);
   for (auto& p : k.parameters) memcpy(&launch.parameters[p.offset], *parameters++, p.size);
   stream_of(config.stream).launches++;
@@ -247,8 +292,18 @@ void query(const Mark& mark) {
   if (!mark.reached()) mark.reach(), throw Failure{NOT_READY};
 }
 
+Handle create_event(u32 flags) {
+  calls::note("flags", flags);
+  return add(state.events, Event{{}, 0, flags});
+}
+
+void wait_for(const Event& event) {
+  calls::note("flags", event.flags);
+  event.mark.reach();
+}
+
 float elapsed_milliseconds(const Event& start, const Event& stop) {
-  require(start.mark.stream && stop.mark.stream && start.timed && stop.timed, INVALID_HANDLE, "an event has no time");
+  require(start.mark.stream && stop.mark.stream && start.timed() && stop.timed(), INVALID_HANDLE, "an event has no time");
   require(start.mark.reached() && stop.mark.reached(), NOT_READY, "nothing has waited for the events");
   static std::once_flag warned;
   std::call_once(warned, report, "event times are NOT REAL: every launch counts as exactly one second");
@@ -266,7 +321,7 @@ const char* name_of(int result) {
 }
 
 void make_current(Handle context) {
-  require(!context || (context == CONTEXT && state.retained), INVALID_CONTEXT, "no such context");
+  require(!context || state.retained.count(context), INVALID_CONTEXT, "no such context");
   current = context;
 }
 
@@ -277,24 +332,26 @@ API cuDriverGetVersion(int* out) CALL(NOTHING, *out = settings().driver_version)
 API cuGetErrorName(int result, const char** out) CALL(NOTHING, *out = name_of(result))
 API cuGetErrorString(int result, const char** out) CALL(NOTHING, *out = name_of(result))
 
-API cuDeviceGetCount(int* out) CALL(STARTED, *out = 1)
+API cuDeviceGetCount(int* out) CALL(STARTED, *out = state.visible.size())
 API cuDeviceGet(int* out, int index) CALL(STARTED, check_device(index), *out = index)
 API cuDeviceGetName(char* out, int size, int device) CALL(STARTED, check_device(device), snprintf(out, size, "gpusim sm_%d", settings().capability))
+API cuDeviceGetUuid_v2(u8* out, int device) CALL(STARTED, check_device(device), memset(out, 1 + state.visible[device], 16))
 API cuDeviceGetAttribute(int* out, int attribute, int device) CALL(STARTED, check_device(device), *out = device_attribute(attribute))
 API cuDeviceTotalMem_v2(u64* out, int device) CALL(STARTED, check_device(device), *out = settings().memory)
 
-API cuDevicePrimaryCtxRetain(Handle* out, int device) CALL(STARTED, check_device(device), state.retained = true, *out = CONTEXT)
+API cuDevicePrimaryCtxRetain(Handle* out, int device) CALL(STARTED, check_device(device), state.retained.insert(*out = FIRST_CONTEXT + device))
 API cuDevicePrimaryCtxRelease_v2(int device) CALL(STARTED, check_device(device))
 API cuCtxSetCurrent(Handle context) CALL(STARTED, make_current(context))
 API cuCtxGetCurrent(Handle* out) CALL(STARTED, *out = current)
 API cuCtxPushCurrent_v2(Handle context) CALL(STARTED, pushed.push_back(current), make_current(context))
 API cuCtxPopCurrent_v2(Handle* out) CALL(A_CONTEXT, if (out) *out = current; current = 0; if (!pushed.empty()) current = pushed.back(), pushed.pop_back())
-API cuCtxGetDevice(int* out) CALL(A_CONTEXT, *out = 0)
+API cuCtxGetDevice(int* out) CALL(A_CONTEXT, *out = current - FIRST_CONTEXT)
 API cuCtxSynchronize() CALL(A_CONTEXT, synchronize())
 
 API cuMemGetInfo_v2(u64* free, u64* total) CALL(A_CONTEXT, *total = settings().memory, *free = *total - heap::used())
-API cuMemAlloc_v2(u64* out, u64 size) CALL(A_CONTEXT, *out = heap::allocate(size))
+API cuMemAlloc_v2(u64* out, u64 size) CALL(A_CONTEXT, *out = allocate(size))
 API cuMemFree_v2(u64 address) CALL(A_CONTEXT, if (address) heap::release(address))
+API cuPointerGetAttribute(u64* out, int attribute, u64 address) CALL(STARTED, *out = device_pointer(attribute, address))
 API cuMemHostAlloc(void** out, u64 size, u32) CALL(A_CONTEXT, *out = pin(size))
 API cuMemAllocHost_v2(void** out, u64 size) CALL(A_CONTEXT, *out = pin(size))
 API cuMemFreeHost(u8* host) CALL(A_CONTEXT, synchronize(), require(state.pinned.erase(host), INVALID_VALUE, "not pinned memory"), free(host))
@@ -313,14 +370,15 @@ API cuMemsetD32Async(u64 to, u32 value, u64 count, Handle stream) CALL(A_CONTEXT
 
 API cuStreamCreate(Handle* out, u32 flags) CALL(A_CONTEXT, *out = add(state.streams, std::make_shared<Stream>()), stream_of(*out).blocking = !(flags & 1))
 API cuStreamDestroy_v2(Handle stream) CALL(A_CONTEXT, require(stream > 2, INVALID_HANDLE, ""), stream_of(stream).end().reach(), state.streams.erase(stream))
-API cuStreamSynchronize(Handle stream) CALL(A_CONTEXT, enqueue(stream, {}).reach())
+API cuStreamSynchronize(Handle stream) CALL(A_CONTEXT, calls::note("stream", stream), enqueue(stream, {}).reach())
 API cuStreamQuery(Handle stream) CALL(A_CONTEXT, query(stream_of(stream).end()))
+API cuStreamIsCapturing(Handle stream, int* out) CALL(A_CONTEXT, stream_of(stream), *out = 0)
 API cuStreamWaitEvent(Handle stream, Handle event, u32) CALL(A_CONTEXT, enqueue(stream, {}, find(state.events, event).mark))
 
-API cuEventCreate(Handle* out, u32 flags) CALL(A_CONTEXT, *out = add(state.events, Event{{}, 0, !(flags & 2)}))
+API cuEventCreate(Handle* out, u32 flags) CALL(A_CONTEXT, *out = create_event(flags))
 API cuEventDestroy_v2(Handle event) CALL(A_CONTEXT, find(state.events, event), state.events.erase(event))
 API cuEventRecord(Handle event, Handle stream) CALL(A_CONTEXT, Event& e = find(state.events, event); e.mark = enqueue(stream, {}), e.launches = stream_of(stream).launches)
-API cuEventSynchronize(Handle event) CALL(A_CONTEXT, find(state.events, event).mark.reach())
+API cuEventSynchronize(Handle event) CALL(A_CONTEXT, wait_for(find(state.events, event)))
 API cuEventQuery(Handle event) CALL(A_CONTEXT, query(find(state.events, event).mark))
 API cuEventElapsedTime(float* out, Handle start, Handle stop) CALL(A_CONTEXT, *out = elapsed_milliseconds(find(state.events, start), find(state.events, stop)))
 
@@ -334,6 +392,14 @@ API cuFuncSetCacheConfig(Handle function, int) CALL(A_CONTEXT, find(state.functi
 API cuLaunchKernelEx(const LaunchConfig* config, Handle function, void** parameters, void** extra) CALL(A_CONTEXT, launch(*config, function, parameters, extra))
 API cuLaunchKernel(Handle function, u32 gx, u32 gy, u32 gz, u32 bx, u32 by, u32 bz, u32 shared, Handle stream, void** parameters, void** extra)
     CALL(A_CONTEXT, launch({{gx, gy, gz}, {bx, by, bz}, shared, stream}, function, parameters, extra))
+
+// Triton's launcher links to these, and calls them only to size printf's buffer.
+API cuCtxGetLimit(u64*, int) CALL(A_CONTEXT, require(false, NOT_SUPPORTED, "gpusim has no limits"))
+API cuCtxSetLimit(int, u64) CALL(A_CONTEXT, require(false, NOT_SUPPORTED, "gpusim has no limits"))
+
+// No part of CUDA. With these, a tensor on the host can stand for one on the GPU: see pretend_torch.py.
+API gpusimHostPointer(void** out, u64 address) CALL(STARTED, *out = device_bytes(address, 1))
+API gpusimFinish() CALL(A_CONTEXT, synchronize())
 
 // cuda-bindings finds every function through this one, by its plain name and the CUDA version that gave it its
 // present form. As cuda.h says, a version beyond the driver's is refused: cuEventElapsedTime_v2 is asked for as 12080.

@@ -1,0 +1,162 @@
+"""Makes any build of torch look as if it had the simulator's first GPU.
+
+It covers what the torch launcher does with NumPy arrays and files: `torch.empty`, copies, the default
+stream and events. Triton's launcher is the real one. A caller's own CUDA tensors need a real GPU.
+"""
+
+import weakref
+from contextlib import nullcontext
+from ctypes import CDLL, byref, c_float, c_int, c_uint8, c_uint64, create_string_buffer
+from types import SimpleNamespace
+
+import torch
+
+# From cuda.h.
+MULTIPROCESSOR_COUNT, CAPABILITY_MAJOR, CAPABILITY_MINOR = 16, 75, 76
+EVENT_BLOCKING_SYNC, EVENT_DISABLE_TIMING = 1, 2
+DEFAULT_STREAM = c_uint64(0)
+
+_libcuda = CDLL("libcuda.so.1")
+_empty_on_host = torch.empty
+_device_addresses = {}  # by the host address of the same memory
+
+
+def _call(function, *arguments):
+    if result := getattr(_libcuda, function)(*arguments):
+        raise RuntimeError(f"CUDA error {result} in {function}")
+
+
+def _ask(function, *arguments, kind=c_uint64):
+    answer = kind()
+    _call(function, byref(answer), *arguments)
+    return answer.value
+
+
+def _enter():
+    """As the runtime API does, give the primary context to a thread that has none."""
+    _call("cuInit", 0)
+    if not _ask("cuCtxGetCurrent"):
+        _call("cuCtxSetCurrent", c_uint64(_ask("cuDevicePrimaryCtxRetain", 0)))
+
+
+def _finish_queued_work():
+    """Torch's copies and frees are ordered with the stream. Here they happen at once, so they wait."""
+    _enter()
+    _call("gpusimFinish")
+
+
+class GpuTensor(torch.Tensor):
+    """A host tensor over the memory that holds a simulated allocation."""
+
+    @classmethod
+    def __torch_function__(cls, function, types, arguments=(), options=None):
+        _finish_queued_work()
+        return super().__torch_function__(function, types, arguments, options)
+
+    def data_ptr(self):
+        with torch._C.DisableTorchFunctionSubclass():
+            start = self.untyped_storage().data_ptr()
+            return _device_addresses[start] + super().data_ptr() - start
+
+    def cpu(self):
+        return self.clone().as_subclass(torch.Tensor)
+
+
+def _free(address):
+    _enter()
+    _libcuda.gpusimFinish()  # a fault is for the next caller to report
+    _libcuda.cuMemFree_v2(c_uint64(address))
+
+
+def _empty(*shape, device=None, **options):
+    if device is None or torch.device(device).type != "cuda":
+        return _empty_on_host(*shape, device=device, **options)
+    like = _empty_on_host(*shape, device="meta", **options)
+    _enter()
+    address = _ask("cuMemAlloc_v2", c_uint64(like.nbytes))
+    host_address = _ask("gpusimHostPointer", c_uint64(address))
+    _device_addresses[host_address] = address
+    memory = (c_uint8 * like.nbytes).from_address(host_address)
+    weakref.finalize(memory, _free, address).atexit = False
+    return torch.frombuffer(memory, dtype=like.dtype).view(like.shape).as_subclass(GpuTensor)
+
+
+class Stream:
+    """The default stream."""
+
+    cuda_stream = DEFAULT_STREAM.value
+
+    def __init__(self, device=None):
+        _enter()
+
+    def synchronize(self):
+        _enter()
+        _call("cuStreamSynchronize", DEFAULT_STREAM)
+
+
+class Event:
+    def __init__(self, enable_timing=False, blocking=False):
+        timing = 0 if enable_timing else EVENT_DISABLE_TIMING
+        waiting = EVENT_BLOCKING_SYNC if blocking else 0
+        _enter()
+        self._handle = c_uint64(_ask("cuEventCreate", timing | waiting))
+
+    def record(self, stream=None):
+        _enter()
+        _call("cuEventRecord", self._handle, DEFAULT_STREAM)
+
+    def synchronize(self):
+        _enter()
+        _call("cuEventSynchronize", self._handle)
+
+    def elapsed_time(self, stop):
+        return _ask("cuEventElapsedTime", self._handle, stop._handle, kind=c_float)
+
+
+def _attribute(attribute):
+    _enter()
+    return _ask("cuDeviceGetAttribute", attribute, 0, kind=c_int)
+
+
+def _capability(device=None):
+    return _attribute(CAPABILITY_MAJOR), _attribute(CAPABILITY_MINOR)
+
+
+def _properties(device=None):
+    (major, minor), name = _capability(), create_string_buffer(256)
+    _call("cuDeviceGetName", name, len(name), 0)
+    return SimpleNamespace(
+        name=name.value.decode(),
+        major=major,
+        minor=minor,
+        multi_processor_count=_attribute(MULTIPROCESSOR_COUNT),
+    )
+
+
+def _free_and_total_bytes(device=None):
+    free, total = c_uint64(), c_uint64()
+    _enter()
+    _call("cuMemGetInfo_v2", byref(free), byref(total))
+    return free.value, total.value
+
+
+def pretend_that_torch_has_the_gpu():
+    replacements = {
+        "is_available": lambda: True,
+        "is_initialized": lambda: True,
+        "device_count": lambda: 1,
+        "current_device": lambda: 0,
+        "get_device_properties": _properties,
+        "get_device_capability": _capability,
+        "mem_get_info": _free_and_total_bytes,
+        "memory_reserved": lambda device=None: 0,
+        "memory_allocated": lambda device=None: 0,
+        "current_stream": Stream,
+        "Event": Event,
+        "device": nullcontext,
+        "stream": nullcontext,
+    }
+    for name, replacement in replacements.items():
+        setattr(torch.cuda, name, replacement)
+    torch._C._cuda_getCurrentRawStream = lambda index: Stream().cuda_stream
+    torch.empty = _empty
