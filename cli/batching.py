@@ -25,7 +25,6 @@ from .files.outputs import Destination
 from .files.workspace import Workspace
 from .job import open_job, plan_for
 from .options import Planning
-from .running import spill_into
 
 _IN_FLIGHT = 3  # jobs that hold memory at once: one finishing, one queued, one starting
 _CACHE_BYTES = 4 << 30
@@ -111,7 +110,7 @@ class Pipeline:
         seekable = executable.plan.stages[-1].stage.blocks > 1
         sink = stack.enter_context(destination.receiving(job.result, workspace, seekable))
         started.transfer = executable.start(
-            job.sources, sink, Monitor(), spill_into(workspace), load=self._inputs.load
+            job.sources, sink, Monitor(), workspace.spill, load=self._inputs.load
         )
 
     def _make_room(self, executable: Executable) -> None:

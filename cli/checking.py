@@ -1,57 +1,84 @@
-"""`run --check`: the same job again on the CPU in double precision.
+"""`run --check`: compares a result with `numpy.einsum`, and with a rerun where that leaves any element open.
 
 Rounding error is bounded by the sum of the terms' magnitudes, whatever the order. So each element's
-tolerance is that sum, from one more run on absolute values, times the roundings that it can have met.
+tolerance is that sum, from one more pass on absolute values, times the roundings that it can have met.
 """
 
-from collections.abc import Callable
 from math import sqrt
+from typing import NamedTuple
 
-import numpy as np
-
-from ..planner.dtypes import HALVES, accumulator, double, is_complex, is_exact, real
+from ..planner.dtypes import HALVES, accumulator, double, is_exact, real
 from ..planner.network import Operand
-from ..planner.plan import Options, Plan, make_plan
-from ..runtime.arrays import Array, Derived, Source, read_block
-from ..runtime.device import wait
+from ..planner.plan import Options, Plan
+from ..planner.text import plural, show_shape
+from ..runtime.arrays import Array, read_block
 from ..runtime.devices import open_device
-from ..runtime.dtypes import limits, numpy_dtype
-from ..runtime.execute import Executable
+from ..runtime.dtypes import limits
 from ..runtime.file_array import FileArray
-from ..runtime.monitor import Monitor
 from ..runtime.program import contractions
-from .comparing import compare
+from ..runtime.reference.comparison import Comparison, compare
+from ..runtime.reference.evaluation import Evaluation
+from ..runtime.reference.formula import Formula, read_equation
+from ..runtime.reference.grids import gather
+from ..runtime.reference.rerun import rerun
+from ..runtime.reference.schedule import Schedule, schedule_for
 from .files.workspace import Workspace
 from .job import Job
-from .running import spill_into
+from .options import Request
 
 _TF32_EPSILON = 2.0**-10
+_LEAST_RERUN_BYTES = 64 << 20  # a limit that just fits the job may not fit it in double precision
+_FAILED = "check failed, so nothing was written"
 
 
-def check(job: Job, plan: Plan, result: FileArray, workspace: Workspace, precision: str) -> tuple[bool, str]:
-    """Whether the result is within tolerance, and a line that says so."""
-    dtype = job.network.dtype
-    want = _again(job, plan, workspace, double(dtype), lambda x: x)
-    if is_exact(dtype):
-        found = compare(result, want, lambda *_: 0)
-    else:
-        magnitude = _again(job, plan, workspace, "float64", np.abs)
-        share, least = (
-            _tolerance(plan, precision),
-            float(limits(dtype).smallest_subnormal),
+class _Tolerance(NamedTuple):
+    share: float  # of the sum of the terms' magnitudes
+    least: float
+
+    def of(self, magnitudes: Array) -> Array:
+        return self.share * magnitudes + self.least
+
+
+def formula_of(request: Request, job: Job) -> Formula:
+    """From the request's own text, so that nothing the planner made of it is taken on trust."""
+    count = len(job.network.operands)
+    operands, others = job.sources[:count], job.sources[count:]
+    terms, output = read_equation(request.equation, request.words, [len(x.operand.shape) for x in operands])
+    scale = None if request.scale is None else others[0]
+    added = None if request.add is None else (others[-2], others[-1])
+    return Formula(terms, output, operands, job.network.dtype, request.conj, scale, added)
+
+
+def check(
+    request: Request, job: Job, plan: Plan, result: FileArray, workspace: Workspace, precision: str
+) -> tuple[bool, str]:
+    """Whether the result is within tolerance, and a line that says so and against what."""
+    formula, dtype = formula_of(request, job), job.network.dtype
+    if result.operand.shape != formula.shape:
+        return (
+            False,
+            f"{_FAILED}: the result is {show_shape(job.result.shape)}, not {show_shape(formula.shape)}",
         )
-        found = compare(result, want, lambda box, _: share * read_block(magnitude, box) + least)
-    verdict = f"relative error {found.relative_error:.2g}, largest difference {found.largest:.2g}"
-    if found.first is None:
-        return True, f"check passed against {double(dtype)} on the CPU: {verdict}"
-    index, got, wanted = found.first
-    return False, (
-        f"check failed, so nothing was written: {found.different:,} of {found.elements:,} elements "
-        f"are out of tolerance, such as {got} for {wanted} at {list(index)}; {verdict}"
+    tolerance = None if is_exact(dtype) else _tolerance(plan, precision)
+    rerun_name = f"a rerun in {double(dtype)} on the CPU"
+    schedule = schedule_for(formula)
+    if schedule is None:
+        found = _against_rerun(job, plan, result, workspace, tolerance)
+        return _verdict(found, f"{rerun_name}, which shares the planner (NumPy would take too long)", dtype)
+    by_numpy = _against_numpy(formula, schedule, result, tolerance)
+    numpy_name = "numpy.einsum on " + (
+        "every element" if schedule.whole else f"a sample of {by_numpy.elements:,}"
     )
+    if by_numpy.different or (schedule.whole and not by_numpy.unsettled):
+        return _verdict(by_numpy, numpy_name, dtype)
+    by_rerun = _against_rerun(job, plan, result, workspace, tolerance)
+    if by_rerun.different:
+        return _verdict(by_rerun, rerun_name, dtype)
+    worse = max(by_numpy, by_rerun, key=lambda x: (x.not_finite, x.relative_error))
+    return _verdict(worse, f"{numpy_name}, and {rerun_name} on all", dtype)
 
 
-def _tolerance(plan: Plan, precision: str) -> float:
+def _tolerance(plan: Plan, precision: str) -> _Tolerance:
     dtype, operands = plan.network.dtype, len(plan.network.operands)
     sums = [step.size(step.summed) for x in plan.stages for step, _ in contractions(x.stage, None)]
     share = (operands + 16 + sum(map(sqrt, sums)) / 4) * float(limits(accumulator(dtype)).eps)
@@ -59,32 +86,53 @@ def _tolerance(plan: Plan, precision: str) -> float:
         share += (operands + 1) * float(limits(dtype).eps)
     if precision == "fast" and real(accumulator(dtype)) == "float32":
         share += 2 * operands * _TF32_EPSILON
-    return share
+    return _Tolerance(share, float(limits(dtype).smallest_subnormal))
 
 
-def _again(
-    job: Job, plan: Plan, workspace: Workspace, dtype: str, function: Callable[[Array], Array]
-) -> FileArray:
-    network = job.network
+def _against_numpy(
+    formula: Formula, schedule: Schedule, result: FileArray, tolerance: _Tolerance | None
+) -> Comparison:
+    found = Comparison(any_order=True)
+    magnitudes = (tile for _, tile in Evaluation(formula, schedule, magnitudes=True).tiles())
+    for indices, wanted in Evaluation(formula, schedule).tiles():
+        found.add(
+            indices, gather(result, indices), wanted, tolerance.of(next(magnitudes)) if tolerance else 0
+        )
+    return found
 
-    def derived(index: int, source: Source) -> Derived:
-        first = numpy_dtype(network.dtype if index in network.rounded else source.operand.dtype)
-        wide = numpy_dtype(double(network.dtype))
-        return Derived(source, dtype, lambda block: function(block.astype(first).astype(wide)))
 
-    def widened(operand: Operand) -> Operand:
-        return operand._replace(dtype=dtype, conjugate=operand.conjugate and is_complex(dtype))
+def _against_rerun(
+    job: Job, plan: Plan, result: FileArray, workspace: Workspace, tolerance: _Tolerance | None
+) -> Comparison:
+    free = open_device("cpu").device.default_limit()
+    limit = max(min(free, plan.memory_limit or free), _LEAST_RERUN_BYTES)
+    options = Options(memory_limit=limit, pairs=plan.pairs)
 
-    sources = [derived(i, source) for i, source in enumerate(job.sources)]
-    wider = network._replace(
-        operands=tuple(map(widened, network.operands)),
-        addend=network.addend and widened(network.addend),
-        dtype=dtype,
-        rounded=frozenset(),
+    def again(dtype: str, magnitudes: bool) -> FileArray:
+        file = FileArray.create(workspace.path(), Operand(job.network.shape, dtype))
+        rerun(job.network, job.sources, file, options, workspace.spill, magnitudes)
+        return file
+
+    wanted = again(double(job.network.dtype), magnitudes=False)
+    if tolerance is None:
+        return compare(result, wanted, lambda *_: 0)
+    magnitudes = again("float64", magnitudes=True)
+    return compare(result, wanted, lambda box, _: tolerance.of(read_block(magnitudes, box)))
+
+
+def _verdict(found: Comparison, against: str, dtype: str) -> tuple[bool, str]:
+    facts = []
+    if found.overflowed:
+        facts.append(f"{plural(found.overflowed, 'element')} overflowed {dtype}")
+    if others := found.not_finite - found.overflowed:
+        facts.append(f"{plural(others, 'element')} of inf or NaN")
+    if found.not_finite < found.elements or not facts:
+        errors = f"relative error {found.relative_error:.2g}, largest difference {found.largest:.2g}"
+        facts.append(f"the others have {errors}" if facts else errors)
+    if found.first is None:
+        return True, f"check passed against {against}: {'; '.join(facts)}"
+    index, got, wanted = found.first
+    return False, (
+        f"{_FAILED}: against {against}, {found.different:,} of {found.elements:,} elements "
+        f"are out of tolerance, such as {got} for {wanted} at {list(index)}; {'; '.join(facts)}"
     )
-    device = open_device("cpu").device
-    limit = max(min(device.default_limit(), plan.memory_limit or device.default_limit()), 64 << 20)
-    again = make_plan(wider, Options(memory_limit=limit, pairs=plan.pairs))
-    file = FileArray.create(workspace.path(), Operand(network.shape, dtype))
-    wait(Executable(again, device, "full").start(sources, file, Monitor(), spill_into(workspace)))
-    return file

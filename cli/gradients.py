@@ -21,7 +21,7 @@ from .files.workspace import Workspace
 from .job import Job, open_job, plan_for
 from .options import Request
 from .progress import Display, note, show_phases
-from .running import Settings, announce_device, spill_into
+from .running import Settings, announce_device
 
 
 def write_gradients(
@@ -62,7 +62,7 @@ def write_gradients(
                 display.begin(plan.slices, 0)
                 wait(
                     Executable(plan, device, settings.precision).start(
-                        each.sources, file, display, spill_into(workspace)
+                        each.sources, file, display, workspace.spill
                     )
                 )
             if settings.verbose:

@@ -1,20 +1,31 @@
 """A profile as a table, a Perfetto trace and a roofline picture."""
 
+from math import prod
 from typing import Any
 
 import numpy as np
 
-from ..planner.text import shorten, show_bytes, show_seconds
+from ..planner.text import plural, shorten, show_bytes, show_seconds
 from .errors import printable
 from .tables import table
 
 
-def _error(error: float | None) -> str:
-    return "not finite" if error is None else f"{error:.2g}"
+def _error(facts: dict[str, Any]) -> str:
+    if facts.get("overflowed"):
+        return f"{plural(facts['overflowed'], 'element')} overflowed {facts['dtype']}"
+    return "error not finite" if facts["error"] is None else f"error {facts['error']:.2g}"
+
+
+def _reference(report: dict[str, Any]) -> str:
+    name, elements = report["reference"]["name"], report["reference"]["elements"]
+    source = "a rerun on the CPU, which shares the planner," if name == "rerun" else name
+    return (
+        f"{source} on {'every element' if elements == prod(report['shape']) else f'a sample of {elements:,}'}"
+    )
 
 
 def _timing(facts: dict[str, Any]) -> str:
-    return f"{show_seconds(facts['seconds'])} (spread {facts['spread']:.0%}), error {_error(facts['error'])}"
+    return f"{show_seconds(facts['seconds'])} (spread {facts['spread']:.0%}), {_error(facts)}"
 
 
 def _most(step: dict[str, Any], key: str) -> int | None:
@@ -63,7 +74,7 @@ def as_table(report: dict[str, Any]) -> str:
     lines = [
         f"device    {report['device']}",
         f"ceilings  {ceilings['gb_per_second']:.4g} GB/s{rates}",
-        f"einsum    {_timing(report)} against double precision",
+        f"einsum    {_timing(report)} against {_reference(report)}",
     ]
     for peer in report["against"]:
         said = (

@@ -22,6 +22,7 @@ from ..runtime.peers import Peer, Reference, in_letters, open_peer
 from ..runtime.profiler import Profiler, measure
 from ..runtime.samples import Sample
 from ..triton_kernels.gpu import Gpu
+from .checking import formula_of
 from .files.outputs import Destination, written
 from .files.workspace import Workspace
 from .job import Job
@@ -77,7 +78,8 @@ def report(
 ) -> dict[str, Any]:
     network, device, arrays = job.network, profiler.device, arrays_of(job)
     profiled = profiler.profile(plan, job.sources, tune)
-    reference = Reference(network, arrays)
+    reference = Reference(network, arrays, formula_of(request, job))
+    compared = reference.compare(profiled.result)
     peers = []
     for name in dict.fromkeys(against):
         device.reserve(0)
@@ -99,6 +101,8 @@ def report(
         "seconds": profiled.total.seconds,
         "spread": profiled.total.spread,
         "error": reference.error(profiled.result),
+        "overflowed": compared.overflowed,
+        "reference": {"name": reference.name, "elements": compared.elements},
         "against": peers,
     }
 

@@ -1,12 +1,11 @@
 """Takes an opened job to its destination, on a device or a cluster."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..planner import saved
 from ..planner.errors import EinsumError
-from ..planner.network import Operand
 from ..planner.plan import Plan, spread
 from ..planner.text import plural, show_bytes
 from ..runtime.arrays import Sink, box_bytes, whole
@@ -18,7 +17,7 @@ from .errors import optional
 from .files.outputs import Destination
 from .files.workspace import Workspace
 from .job import Job, plan_for, require_room
-from .options import Planning, read_json
+from .options import Planning, Request, read_json
 from .progress import Display, note, process_age, show_phases
 
 if TYPE_CHECKING:
@@ -55,10 +54,6 @@ def announce_device(name: str, launcher: str) -> Device:
     return device
 
 
-def spill_into(workspace: Workspace) -> Callable[[int, Operand], FileArray]:
-    return lambda _, operand: FileArray.create(workspace.path(), operand)
-
-
 @contextmanager
 def engine_for(settings: Settings) -> Iterator["Device | Cluster"]:
     if settings.cluster is None:
@@ -71,7 +66,9 @@ def engine_for(settings: Settings) -> Iterator["Device | Cluster"]:
         yield cluster
 
 
-def run(job: Job, destination: Destination, workspace: Workspace, settings: Settings) -> None:
+def run(
+    request: Request, job: Job, destination: Destination, workspace: Workspace, settings: Settings
+) -> None:
     destination.check(job.result)
     checkpoint = None
     if settings.checkpoint:
@@ -95,10 +92,10 @@ def run(job: Job, destination: Destination, workspace: Workspace, settings: Sett
             with display:
                 _compute(job, plan, engine, sink, workspace, settings, checkpoint, display)
             if settings.check:
-                from .checking import check
+                from .checking import check  # few jobs need its many modules
 
                 assert isinstance(sink, FileArray)
-                passed, verdict = check(job, plan, sink, workspace, settings.precision)
+                passed, verdict = check(request, job, plan, sink, workspace, settings.precision)
                 note(verdict)
                 if not passed:
                     raise CheckFailed
@@ -159,7 +156,7 @@ def _compute(
     checkpoint: "Checkpoint | None",
     display: Display,
 ) -> None:
-    spill = checkpoint.stage_file if checkpoint else spill_into(workspace)
+    spill = checkpoint.stage_file if checkpoint else workspace.spill
     progress = checkpoint.progress if checkpoint else None
     arrays = [job.result, *{x.identity: x.operand for x in job.sources}.values()]
     display.begin(plan.slices, sum(box_bytes(whole(x.shape), x.dtype) for x in arrays))

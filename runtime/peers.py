@@ -1,27 +1,30 @@
 """Other libraries' einsums, as baselines. Nothing but the profiler and the benchmarks calls them."""
 
 import string
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib import import_module
-from math import prod
+from math import isfinite
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..planner.dtypes import double, is_exact
+from ..planner.dtypes import double
 from ..planner.equation import ELLIPSIS, Equation
 from ..planner.errors import EinsumError
 from ..planner.network import Network
-from ..planner.plan import Options, make_plan
+from ..planner.plan import Options
 from .arrays import Array, MemoryArray
-from .device import Device, wait
+from .device import Device
 from .devices import open_device
-from .dtypes import numpy_dtype
-from .execute import Executable
 from .gpu_device import GpuDevice
-from .monitor import Monitor
+from .reference.comparison import Comparison
+from .reference.evaluation import Evaluation
+from .reference.formula import Formula
+from .reference.grids import SAMPLE_ELEMENTS, Grid, Indices, gather, sample_grids
+from .reference.rerun import rerun
+from .reference.schedule import schedule_for
 
-_SAMPLE = 1 << 18  # elements of a result that are compared with double precision
+_MOST_KEPT = 1 << 21  # elements of a reference, which stays in memory; a larger result is sampled
 
 
 class Peer(NamedTuple):
@@ -76,45 +79,48 @@ def open_peer(name: str, equation: str, arrays: Sequence[Array], device: Device)
 
 
 class Reference:
-    """A seeded sample of the result, with both ends of each axis, in double precision on the CPU."""
+    """A result in double precision, or a seeded sample of it, to measure errors against.
 
-    def __init__(self, network: Network, arrays: Sequence[Array], most_work: float = 2e10) -> None:
-        kept = [label for label in network.output if label is not None]
-        extents, rng = list(network.extents), np.random.default_rng(0)
-        while kept and (max(extents[x] for x in kept) > 1):
-            count = prod(extents[x] for x in kept)
-            if count <= _SAMPLE and (count <= 4096 or len(arrays) > 2 or prod(extents) <= most_work):
-                break
-            widest = max(kept, key=extents.__getitem__)
-            extents[widest] = -(-extents[widest] // 2)
-        self._network = network
-        self._chosen = {
-            label: np.sort(
-                np.r_[full - 1, 0, 1 + rng.permutation(full - 2)[: extents[label]]][: extents[label]]
-            )
-            for label in kept
-            if extents[label] < (full := network.extents[label])
-        }
-        wide = double(network.dtype)
-        sources = [MemoryArray(self._sample(x, term)) for x, term in zip(arrays, network.terms)]
-        operands = tuple(
-            x.operand._replace(conjugate=old.conjugate) for x, old in zip(sources, network.operands)
+    It comes from `numpy.einsum`, unless that would take too long. `formula` is the job as the user wrote it;
+    without one, the network's labels are taken on trust.
+    """
+
+    def __init__(self, network: Network, arrays: Sequence[Array], formula: Formula | None = None) -> None:
+        conjugated = [i for i, x in enumerate(network.operands) if x.conjugate]
+        sources = [MemoryArray(x) for x in arrays]
+        bound = Formula(network.terms, network.output, sources, network.dtype, conjugated)
+        formula = formula or bound
+        schedule = schedule_for(formula, _MOST_KEPT)
+        self.name = "numpy.einsum" if schedule else "rerun"
+        self._tiles = list(
+            Evaluation(formula, schedule).tiles() if schedule else _rerun_tiles(network, bound)
         )
-        small = network._replace(operands=operands, extents=tuple(extents), dtype=wide, rounded=frozenset())
-        self._wanted = np.empty(small.shape, numpy_dtype(wide))
-        executable = Executable(make_plan(small, Options()), open_device("cpu").device, "full")
-        wait(executable.start(sources, MemoryArray(self._wanted), Monitor()))
 
-    def _sample(self, array: Array, axes: Sequence[int | None]) -> Array:
-        for axis, label in enumerate(axes):
-            if label is not None and label in self._chosen:
-                array = np.take(array, self._chosen[label], axis)
-        return array
+    def compare(self, result: Array) -> Comparison:
+        found, source = Comparison(), MemoryArray(np.asarray(result))
+        for indices, wanted in self._tiles:
+            found.add(indices, gather(source, indices), wanted, allowed=np.inf)
+        return found
 
     def error(self, result: Array) -> float | None:
         """The norm of the difference over the norm of the reference. None where that is not a number."""
-        wide = "float64" if is_exact(self._network.dtype) else self._wanted.dtype
-        got, wanted = self._sample(result, self._network.output).astype(wide), self._wanted.astype(wide)
-        with np.errstate(all="ignore"):
-            error = float(np.linalg.norm((got - wanted).ravel()) / (np.linalg.norm(wanted.ravel()) or 1))
-        return error if np.isfinite(error) else None
+        found = self.compare(result)
+        error = found.error_norm / (found.norm or 1)
+        return error if isfinite(error) and not found.not_finite else None
+
+
+def _rerun_tiles(network: Network, bound: Formula) -> Iterator[tuple[list[Indices], Array]]:
+    """A sample of the result, from the network of just the operands' parts that it needs."""
+    for grid in sample_grids({label: bound.extents[label] for label in bound.output}, SAMPLE_ELEMENTS):
+        indices: Grid = {label: range(extent) for label, extent in bound.extents.items()} | grid
+        parts = [
+            MemoryArray(gather(source, [indices[label] for label in term]))
+            for source, term in zip(bound.operands, bound.terms)
+        ]
+        small = network._replace(
+            operands=tuple(x.operand._replace(conjugate=i in bound.conjugated) for i, x in enumerate(parts)),
+            extents=tuple(len(indices[label]) for label in range(len(network.extents))),
+        )
+        wanted = np.empty(small.shape, double(network.dtype))
+        rerun(small, parts, MemoryArray(wanted), Options())
+        yield [indices[label] for label in bound.output], wanted

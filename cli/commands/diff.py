@@ -7,8 +7,8 @@ import numpy as np
 from ...planner.dtypes import is_exact
 from ...planner.text import show_shape
 from ...runtime.dtypes import limits
+from ...runtime.reference.comparison import compare
 from .. import options
-from ..comparing import compare
 from ..errors import FAILED
 from ..files.inputs import Inputs
 from ..files.workspace import Workspace

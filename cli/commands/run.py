@@ -16,7 +16,7 @@ from ..options import FILE
 @options.sum_options
 @options.device_options
 @options.precision_option
-@click.option("--check", is_flag=True, help="Compare with float64 on the CPU; exit 1 if out of tolerance.")
+@click.option("--check", is_flag=True, help="Compare with NumPy in float64; exit 1 if out of tolerance.")
 @options.search_options
 @options.path_option
 @click.option("--plan", "plan_file", type=FILE, help="Follow a plan from `einsum plan --save`.")
@@ -65,7 +65,7 @@ def command(output: str | None, **given: Any) -> int:
     destination = Destination(output)
     with Workspace(destination.folder) as workspace, Inputs(workspace) as inputs:
         try:
-            run(open_job(request, inputs), destination, workspace, settings)
+            run(request, open_job(request, inputs), destination, workspace, settings)
         except CheckFailed:
             return FAILED
     return 0

@@ -4,6 +4,9 @@ import os
 import shutil
 from itertools import count
 
+from ...planner.network import Operand
+from ...runtime.file_array import FileArray
+
 
 class Workspace:
     def __init__(self, parent: str | None = None) -> None:
@@ -16,6 +19,10 @@ class Workspace:
 
             self._folder = os.path.abspath(tempfile.mkdtemp(".partial", ".einsum-", self._parent))
         return os.path.join(self._folder, f"{next(self._numbers)}.npy")
+
+    def spill(self, _stage: int, operand: Operand) -> FileArray:
+        """The file for a stage's result."""
+        return FileArray.create(self.path(), operand)
 
     def __enter__(self) -> "Workspace":
         return self

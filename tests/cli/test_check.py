@@ -1,0 +1,128 @@
+"""`--check` and the profiler's error, with faults planted in the real process."""
+
+import sys
+
+import numpy as np
+import pytest
+
+from ..support import Shell, samples
+
+# Of a repeated label's strides only the last counts, so a trace sums the first row.
+STRIDES_DO_NOT_ADD_UP = """
+import inspect, textwrap
+from triton_einsum.planner import stage
+source = textwrap.dedent(inspect.getsource(stage.Stage.contraction))
+assert "+= stride" in source
+exec(source.replace("+= stride", "= stride"), vars(stage))
+stage.Stage.contraction = stage.contraction
+"""
+OUTPUT_IS_REVERSED = """
+from triton_einsum.planner import equation
+output = equation._output
+equation._output = lambda *terms: output(*terms)[::-1]
+"""
+ONE_ELEMENT_IS_WRONG = """
+import numpy as np
+from triton_einsum.cli import running
+compute = running._compute
+def spoiled(job, plan, engine, sink, *rest):
+    compute(job, plan, engine, sink, *rest)
+    sink.write((range(333, 334), range(444, 445)), np.float32([1000]).view(np.uint8))
+running._compute = spoiled
+"""
+# What a large job meets, at a size that a test can afford.
+LITTLE_TIME = """
+from triton_einsum.runtime.reference import schedule
+schedule._MOST_WORK, schedule._WORK_PER_ELEMENT = {}, 0
+"""
+ONLY_A_SAMPLE, NO_NUMPY = LITTLE_TIME.format(10**6), LITTLE_TIME.format(0)
+
+
+def planted(shell, *faults):
+    code = "".join(faults) + "from triton_einsum.cli.main import main; main()"
+    return Shell(shell.folder, [sys.executable, "-c", code], CUDA_VISIBLE_DEVICES="")
+
+
+def verdict(shell, *arguments, code=0):
+    (shell.folder / "out.npy").unlink(missing_ok=True)
+    (line,) = shell(*arguments, "--device", "cpu", "--check", "-o", "out.npy", code=code).stderr.splitlines()
+    assert line.startswith("einsum: check failed" if code else "einsum: check passed")
+    assert (shell.folder / "out.npy").exists() == (code == 0)
+    return line
+
+
+def test_a_fault_in_the_planner_fails_the_check(shell):
+    shell.save(a=np.arange(9.0).reshape(3, 3))
+    assert "numpy.einsum on every element" in verdict(shell, "ii", "a.npy")
+    assert "3.0 for 12.0" in verdict(planted(shell, STRIDES_DO_NOT_ADD_UP), "ii", "a.npy", code=1)
+
+
+def test_a_fault_in_the_planner_shows_in_a_sample(shell):
+    shell.save(a=samples([(5, 5, 700)])[0], b=samples([(5, 800)])[0])
+    faulty = planted(shell, STRIDES_DO_NOT_ADD_UP, ONLY_A_SAMPLE)
+    assert "numpy.einsum on a sample" in verdict(faulty, "kki,kj", "a.npy", "b.npy", code=1)
+
+
+def test_a_fault_in_the_planner_shows_in_the_profile(shell):
+    shell.save(a=np.arange(9.0).reshape(3, 3))
+    report = planted(shell, STRIDES_DO_NOT_ADD_UP).json("profile", "ii", "a.npy", "--repeats", 1)
+    assert report["error"] == (12 - 3) / 12
+    assert report["reference"] == {"name": "numpy.einsum", "elements": 1}
+
+
+@pytest.mark.parametrize(("shape", "said"), [((3, 3), "out of tolerance"), ((2, 3), "is 2x3, not 3x2")])
+def test_a_fault_in_the_parser_fails_the_check(shell, shape, said):
+    shell.save(a=samples([shape])[0])
+    assert said in verdict(planted(shell, OUTPUT_IS_REVERSED), "ji", "a.npy", code=1)
+
+
+@pytest.mark.parametrize(
+    ("budget", "said"),
+    [("", "on every element:"), (ONLY_A_SAMPLE, ", and a rerun"), (NO_NUMPY, "shares the planner")],
+    ids=["whole", "sample", "none"],
+)
+def test_one_wrong_element_is_found_however_much_numpy_covers(shell, budget, said):
+    shell.save(**dict(zip("ab", samples([(700, 5), (5, 800)]))))
+    job = "ik,kj", "a.npy", "b.npy"
+    assert said in verdict(planted(shell, budget), *job)
+    line = verdict(planted(shell, budget, ONE_ELEMENT_IS_WRONG), *job, code=1)
+    assert "1 of 560,000" in line and "at [333, 444]" in line
+
+
+def test_a_sample_with_every_option(shell):
+    arrays = samples([(700, 5), (1, 5, 800), (800,)], ["complex128", "complex64", "float32"])
+    shell.save(**dict(zip("abc", arrays)))
+    options = "--conj", 0, "--scale", "2j", "--add", "c.npy", "--add-scale", -3, "--dtype", "complex64"
+    line = verdict(
+        planted(shell, ONLY_A_SAMPLE), "--words", "row k, … k col", "a.npy", "b.npy[:,:,:700]", *options[:4]
+    )
+    assert "on a sample" in line
+    assert "on a sample" in verdict(
+        planted(shell, ONLY_A_SAMPLE), "ik,...kj", "a.npy[::-1]", "b.npy", *options
+    )
+
+
+@pytest.mark.parametrize(("dtype", "large"), [("float16", 300), ("float32", 1e30), ("float64", 1e200)])
+def test_an_overflow_is_reported_as_one(shell, dtype, large):
+    shell.save(a=np.array([large, 2], dtype))
+    line = verdict(shell, "i,i->", "a.npy", "a.npy")
+    assert line.endswith(f"1 element overflowed {dtype}") and "relative error" not in line
+    assert "; the others have relative error 0" in verdict(shell, "i,i->i", "a.npy", "a.npy")
+
+
+def test_an_overflow_in_the_profile(shell):
+    shell.save(a=np.full(2, 300, "float16"))
+    shown = shell("profile", "i,i->", "a.npy", "a.npy", "--repeats", 1).stdout.decode()
+    assert "1 element overflowed float16 against numpy.einsum on every element" in shown
+
+
+def test_inf_and_nan_of_the_inputs_are_no_overflow(shell):
+    shell.save(a=np.array([np.inf, np.nan, 1], "float32"))
+    line = verdict(shell, "i,i->i", "a.npy", "a.npy")
+    assert "2 elements of inf or NaN" in line and "overflow" not in line
+
+
+@pytest.mark.parametrize("path", ["[(0, 1), (0, 1)]", "[(1, 2), (0, 1)]"])
+def test_the_order_may_decide_between_inf_and_nan(shell, path):
+    shell.save(a=np.array([np.inf, 1]), b=np.ones((2, 2)), c=np.array([2.0, -1]))
+    verdict(shell, "i,ij,j", "a.npy", "b.npy", "c.npy", "--path", path)
