@@ -97,14 +97,14 @@ class Cluster:
         self._surveyed = self._survey([])
 
     def __str__(self) -> str:
-        kinds = Counter(name.partition(":")[0] for name, _, _ in self._surveyed.values())
+        kinds = Counter(x.device.partition(":")[0] for x in self._surveyed.values())
         return "Dask workers: " + ", ".join(f"{count} {kind}" for kind, count in kinds.items())
 
     @property
     def size(self) -> int:
         return len(self._workers)
 
-    def _survey(self, paths: Sequence[str]) -> dict[str, tuple[str, int, list[str]]]:
+    def _survey(self, paths: Sequence[str]) -> dict[str, tasks.Survey]:
         found = {}
         for worker, reply in self.client.run(tasks.survey, self.placement, paths, on_error="return").items():
             if isinstance(reply, DeviceError | EinsumError | ImportError):
@@ -117,17 +117,17 @@ class Cluster:
 
     def default_limit(self) -> int:
         """What the smallest worker can give. Those that share a machine's memory, or a GPU, divide it."""
-        places = {
-            worker: (self._workers[worker]["host"], device)
-            for worker, (device, _, _) in self._surveyed.items()
+        memories = {
+            worker: found.gpu or self._workers[worker]["host"]
+            for worker, found in self._surveyed.items()
             if worker in self._workers
         }
-        sharing, limits = Counter(places.values()), []
-        for worker, (host, device) in places.items():
-            limit, own = self._surveyed[worker][1], self._workers[worker]["memory_limit"]
-            if not device.startswith("cuda"):
-                limit = min(limit // sharing[host, device], int(_WORKER_SHARE * own) or limit)
-            limits.append(limit)
+        sharing, limits = Counter(memories.values()), []
+        for worker, memory in memories.items():
+            found, dask_limit = self._surveyed[worker], self._workers[worker]["memory_limit"]
+            limits.append(found.limit // sharing[memory])
+            if dask_limit and not found.gpu:
+                limits.append(int(_WORKER_SHARE * dask_limit))
         return min(limits)
 
     def run(
@@ -142,9 +142,9 @@ class Cluster:
     ) -> None:
         for number, taken, target in stages(plan, inputs, output, spill):
             paths = sorted({path for x in (*taken, target) if (path := getattr(x, "path", None))})
-            for worker, (_, _, missing) in self._survey(paths).items():
-                if missing:
-                    raise tasks.unseen(worker, missing[0])
+            for worker, found in self._survey(paths).items():
+                if found.unseen:
+                    raise tasks.unseen(worker, found.unseen[0])
             stage, known = plan.stages[number].stage, progress(number) if progress else None
             work = tasks.Work(
                 uuid.uuid4().hex, stage, taken, target, self.placement, precision, plan.memory_limit, known

@@ -13,8 +13,9 @@ from ..planner.stage import Stage
 from .arrays import Array, MemoryArray, whole
 from .checkpoint import Progress
 from .device import Buffer, Device, wait
-from .devices import open_device
+from .devices import gpu_uuid, open_device
 from .dtypes import numpy_dtype
+from .gpu_device import GpuDevice
 from .monitor import Monitor
 from .runner import Bound, Input, Output, Runner
 
@@ -38,6 +39,15 @@ class Work(NamedTuple):
     progress: Progress | None
 
 
+class Survey(NamedTuple):
+    """What a worker tells of itself."""
+
+    device: str
+    gpu: str | None  # its UUID: workers that each see one GPU all call it cuda:0
+    limit: int  # the memory that it could use if it were alone
+    unseen: list[str]  # the paths that it cannot see
+
+
 _ONE_TASK = threading.Lock()  # the memory limit is for a process, however many threads its worker has
 _runners: dict[str, Runner] = {}  # keeps what no slice changes from one task to the next
 
@@ -47,10 +57,10 @@ def _device(placement: Placement, worker_name: object) -> Device:
     return open_device(name, placement.launcher).device
 
 
-def survey(placement: Placement, paths: Sequence[str], dask_worker: object) -> tuple[str, int, list[str]]:
-    """This worker's device, the memory that it may use, and the paths that it cannot see."""
+def survey(placement: Placement, paths: Sequence[str], dask_worker: object) -> Survey:
     device = _device(placement, getattr(dask_worker, "name", 0))
-    return device.name, device.default_limit(), [path for path in paths if not os.path.exists(path)]
+    gpu = gpu_uuid(device.index) if isinstance(device, GpuDevice) else None
+    return Survey(device.name, gpu, device.default_limit(), [x for x in paths if not os.path.exists(x)])
 
 
 def forget(token: str) -> None:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,26 +18,53 @@ from ..triton_kernels.binary import Binary
 from ..triton_kernels.launch import Launch
 from .kernel_cache import KernelCache
 
+Release = tuple[int, int]  # major and minor
+
+_NOT_INSTALLED = "Triton is not installed; install it, or use --device cpu"
+
+
+def _triton_source() -> Path:
+    spec = find_spec("triton")
+    if not (spec and spec.origin):
+        raise DeviceError(_NOT_INSTALLED)
+    return Path(spec.origin)
+
 
 @cache
 def triton_version() -> str:
-    """Read from its source: importing Triton, or even `importlib.metadata`, would slow every job."""
-    spec = find_spec("triton")
-    source = Path(spec.origin).read_text() if spec and spec.origin else ""
-    if found := re.search(r"__version__ = .([^'\"]+)", source):
+    """Read from its source, since even `importlib.metadata` is slow to import."""
+    if found := re.search(r"__version__ = .([^'\"]+)", _triton_source().read_text()):
         return found[1]
-    raise DeviceError("Triton is not installed; install it, or use --device cpu")
+    raise DeviceError(_NOT_INSTALLED)
 
 
-def triton_release() -> tuple[int, int]:
+def triton_release() -> Release:
     major, minor, *_ = triton_version().split(".")
     return int(major), int(minor)
+
+
+@cache
+def ptxas_release(capability: int) -> Release | None:
+    """Of the ptxas that `get_ptxas` in Triton's NVIDIA backend picks. Asking it takes a few milliseconds.
+
+    None if Triton was packaged with its tools elsewhere.
+    """
+    first_with_newer = 90 if triton_release() >= (3, 9) else 100  # Triton ships two
+    name = "ptxas-blackwell" if capability >= first_with_newer else "ptxas"
+    chosen = os.environ.get(f"TRITON_{name.upper().replace('-', '_')}_PATH")
+    shipped = str(_triton_source().parent / "backends/nvidia/bin" / name)
+    for path in filter(None, (chosen, shipped)):
+        with suppress(OSError):
+            said = subprocess.run([path, "--version"], stdin=subprocess.DEVNULL, capture_output=True).stdout
+            if found := re.search(rb"release (\d+)\.(\d+)", said):
+                return int(found[1]), int(found[2])
+    return None
 
 
 class Compiler:
     def __init__(self, capability: int) -> None:
         self.capability = capability
-        self.cache = KernelCache(triton_version(), capability)
+        self.cache = KernelCache(f"{triton_version()}, ptxas {ptxas_release(capability)}", capability)
         self._known: dict[Launch, Future[Binary]] = {}
         self._threads = ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0))), "compile")
         self._local = threading.local()

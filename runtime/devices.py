@@ -13,6 +13,10 @@ if TYPE_CHECKING:
 
 LAUNCHERS = ("auto", "driver", "torch")
 
+# From cuda.h.
+_NO_DEVICE = 100
+_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
+
 
 class Opened(NamedTuple):
     device: "Device"
@@ -48,15 +52,21 @@ def wake(name: str) -> None:
         threading.Thread(target=start, args=(library,), daemon=True).start()
 
 
-def _ask(function: str) -> int:
-    library, answer = _library(), ctypes.c_int()
+def _call(function: str, *arguments: object) -> None:
+    library = _library()
     if library is None:
         raise DeviceError("no NVIDIA driver is installed")
-    if result := library.cuInit(0) or getattr(library, function)(ctypes.byref(answer)):
-        no_device = result == 100  # CUDA_ERROR_NO_DEVICE
+    if result := library.cuInit(0) or getattr(library, function)(*arguments):
         raise DeviceError(
-            "no GPU is visible" if no_device else f"the CUDA driver does not start (error {result})"
+            "no GPU is visible"
+            if result == _NO_DEVICE
+            else f"the CUDA driver does not start (error {result})"
         )
+
+
+def _ask(function: str, *arguments: int) -> int:
+    answer = ctypes.c_int()
+    _call(function, ctypes.byref(answer), *arguments)
     return answer.value
 
 
@@ -65,9 +75,27 @@ def gpu_count() -> int:
     return _ask("cuDeviceGetCount")
 
 
-def driver_version() -> str:
+def gpu_uuid(index: int) -> str:
+    """The same in every process, whatever index the GPU has there. A MIG instance has its own."""
+    uuid = ctypes.create_string_buffer(16)
+    _call("cuDeviceGetUuid_v2", uuid, _ask("cuDeviceGet", index))
+    return uuid.raw.hex()
+
+
+def _capability(index: int) -> int:
+    device = _ask("cuDeviceGet", index)
+    major, minor = (_ask("cuDeviceGetAttribute", x, device) for x in (_CAPABILITY_MAJOR, _CAPABILITY_MINOR))
+    return 10 * major + minor
+
+
+def driver_release() -> tuple[int, int]:
+    """The newest CUDA that the driver supports."""
     major, minor = divmod(_ask("cuDriverGetVersion"), 1000)
-    return f"{major}.{minor // 10}"
+    return major, minor // 10
+
+
+def driver_version() -> str:
+    return "{}.{}".format(*driver_release())
 
 
 @cache
@@ -92,11 +120,15 @@ def open_device(name: str, launcher: str = "auto") -> Opened:
 
 
 def _open_gpu(index: int, launcher: str) -> Opened:
-    note = ""
+    from .requirements import bindings_need, kernels_need, require_driver, torch_need
+
+    note, supported, kernels = "", driver_release(), kernels_need(_capability(index))
     if launcher != "torch":
         try:
+            from .driver.calls import BINDINGS_MAJOR
             from .driver.device import DriverDevice
 
+            require_driver(supported, [kernels, bindings_need(BINDINGS_MAJOR)])
             return Opened(DriverDevice(index))
         except DeviceError:
             raise
@@ -105,7 +137,8 @@ def _open_gpu(index: int, launcher: str) -> Opened:
                 raise DeviceError(f"cuda-bindings does not work: {error}") from error
             note = f"cuda-bindings does not work ({error}); launching through torch"
     try:
-        from .torch_device import TorchDevice
+        from .torch_device import TORCH_CUDA, TorchDevice
     except ImportError as error:
         raise DeviceError(f"the torch launcher does not load: {error}") from error
+    require_driver(supported, [kernels, torch_need(TORCH_CUDA)] if TORCH_CUDA else [kernels])
     return Opened(TorchDevice(index), note)

@@ -1,6 +1,7 @@
 """Seeded random arrays."""
 
-from collections.abc import Hashable
+import threading
+from collections.abc import Hashable, Sequence
 from math import prod
 
 import numpy as np
@@ -29,17 +30,38 @@ class Sample:
     def __init__(self, operand: Operand, seed: int) -> None:
         self.operand, self._seed = operand, seed
         self.identity: Hashable = object()
+        self._making = threading.RLock()  # all of a device's lanes start to read at once
+        self._period: Array | None = None
         self._array: Array | None = None
 
     @property
+    def period(self) -> Array:
+        """The values that repeat, in C order."""
+        with self._making:
+            if self._period is None:
+                count = min(prod(self.operand.shape), _PERIOD)
+                self._period = random_values(np.random.default_rng(self._seed), count, self.operand.dtype)
+            return self._period
+
+    @property
     def array(self) -> Array:
-        if self._array is None:
-            shape = self.operand.shape
-            values = random_values(
-                np.random.default_rng(self._seed), min(prod(shape), _PERIOD), self.operand.dtype
-            )
-            self._array = np.resize(values, shape)
-        return self._array
+        with self._making:
+            if self._array is None:
+                self._array = np.resize(self.period, self.operand.shape)
+            return self._array
 
     def read(self, box: Box, raw: Bytes) -> None:
-        as_block(raw, box, self.operand)[...] = self.array[index_of(box)]
+        """The pieces of a whole upload are runs of the period, so they need no array."""
+        block = as_block(raw, box, self.operand)
+        first, last = (self._position([span[end] for span in box]) for end in (0, -1))
+        if self.operand.order or last - first + 1 != block.size:
+            block[...] = self.array[index_of(box)]
+            return
+        unfilled, run = block.reshape(-1), self.period[first % _PERIOD :]
+        while unfilled.size:
+            unfilled[: run.size] = run[: unfilled.size]
+            unfilled, run = unfilled[run.size :], self.period
+
+    def _position(self, index: Sequence[int]) -> int:
+        """In C order."""
+        return sum(i * prod(self.operand.shape[axis + 1 :]) for axis, i in enumerate(index))

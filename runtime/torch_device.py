@@ -1,6 +1,7 @@
 """The `cuda` device on torch's memory and current stream, through Triton's launcher."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import copy_context
 
 import numpy as np
@@ -15,7 +16,9 @@ from .arrays import Sink, Source
 from .compiler import triton_release
 from .device import Buffer, Routine
 from .gpu_device import GpuDevice
-from .triton_launcher import TritonLaunch
+from .triton_launcher import TritonLaunch, building
+
+TORCH_CUDA = torch.version.cuda  # that torch was built with, if any
 
 
 class TorchDevice(GpuDevice):
@@ -28,7 +31,8 @@ class TorchDevice(GpuDevice):
             )
         facts = torch.cuda.get_device_properties(index)
         capability = 10 * facts.major + facts.minor
-        shared = triton.runtime.driver.active.utils.get_device_properties(index)["max_shared_mem"]
+        with building("its launcher"):
+            shared = triton.runtime.driver.active.utils.get_device_properties(index)["max_shared_mem"]
         super().__init__(
             index, Gpu(facts.name, capability, facts.multi_processor_count, shared, triton_release())
         )
@@ -67,7 +71,7 @@ class TorchDevice(GpuDevice):
         )
 
     def synchronize(self) -> None:
-        self.fence().synchronize()
+        _sleep_until_idle(self.fence())
 
     def fence(self) -> torch.cuda.Stream:
         """Transfers queue on the caller's own stream, which orders them."""
@@ -86,12 +90,31 @@ class TorchDevice(GpuDevice):
     ) -> None:
         raw = np.empty(size, np.uint8)
         source.read(box, raw)
-        with torch.cuda.stream(fence):
+        with _copying_on(fence):
             buffer.owner[offset : offset + size].copy_(torch.from_numpy(raw))
 
     def download(
         self, sink: Sink, box: Box, buffer: Buffer, offset: int, size: int, fence: torch.cuda.Stream
     ) -> None:
-        with torch.cuda.stream(fence):
+        with _copying_on(fence):
             raw = buffer.owner[offset : offset + size].cpu().numpy()
         sink.write(box, raw)
+
+
+@contextmanager
+def _copying_on(stream: torch.cuda.Stream) -> Iterator[None]:
+    """For a lane's copy. It would spin behind the stream's kernels, so the lane first sleeps through them.
+
+    A buffer made under the caller's inference mode can be written only in that mode, which a thread does not
+    inherit. Other buffers can be written in it too.
+    """
+    _sleep_until_idle(stream)
+    with torch.cuda.stream(stream), torch.inference_mode():
+        yield
+
+
+def _sleep_until_idle(stream: torch.cuda.Stream) -> None:
+    """The stream's own `synchronize` keeps a core busy."""
+    event = torch.cuda.Event(blocking=True)
+    event.record(stream)
+    event.synchronize()

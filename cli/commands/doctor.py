@@ -12,6 +12,7 @@ from ...planner.text import show_bytes
 from ...runtime.devices import driver_version, open_device
 from ...runtime.folders import cache_folder
 from ...runtime.gpu_device import GpuDevice
+from ...runtime.requirements import missing_build_tool
 from ...runtime.self_test import self_test
 from .. import options
 from ..errors import FAILED, printable
@@ -53,6 +54,8 @@ def _examine(name: str, launcher: str) -> dict[str, Any]:
             found["warnings"].append(
                 "from Triton 3.8 on, float64 products run at half speed here; use 3.6 or 3.7"
             )
+        if missing := missing_build_tool():
+            found["warnings"].append(f"for torch tensors and --launcher torch, {missing}")
     elif device.name == "cpu" and versions["triton"]:
         tested.append(open_device("interpret").device)
     tests = [

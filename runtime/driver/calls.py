@@ -6,7 +6,9 @@ from cuda.bindings import driver as cu
 
 from ...planner.errors import DeviceError
 
-__all__ = ["DriverError", "call", "cu"]
+__all__ = ["BINDINGS_MAJOR", "DriverError", "call", "cu"]
+
+BINDINGS_MAJOR: int = cu.CUDA_VERSION // 1000
 
 
 class DriverError(DeviceError):

@@ -23,6 +23,9 @@ from .calls import call, cu
 from .kernel import Kernel, load_function
 from .memory import Lease, Pool
 
+# A thread that waits for such an event sleeps. Waiting for a stream, or for another event, keeps a core busy.
+_BLOCKING = int(cu.CUevent_flags.CU_EVENT_BLOCKING_SYNC)
+
 
 class _Lane(NamedTuple):
     """One thread's part of the pinned ring."""
@@ -30,6 +33,12 @@ class _Lane(NamedTuple):
     stream: Any
     address: int
     memory: Bytes
+    event: Any
+
+    def finish(self) -> None:
+        """Sleep until the stream's copy is done, and the kernels that it waits for."""
+        call(cu.cuEventRecord, self.event, self.stream)
+        call(cu.cuEventSynchronize, self.event)
 
 
 class DriverDevice(GpuDevice):
@@ -50,7 +59,7 @@ class DriverDevice(GpuDevice):
         name = call(cu.cuDeviceGetName, 256, device).partition(b"\0")[0].decode()
         super().__init__(index, Gpu(name, 10 * major + minor, multiprocessors, shared, triton_release()))
         self._context = call(cu.cuDevicePrimaryCtxRetain, device)
-        self._pool = Pool()
+        self._pool = Pool(self.synchronize)
         self._compiling: list[Future[Binary]] = []
         self._function = cache(load_function)
         self._events: deque[Any] = deque()
@@ -98,12 +107,12 @@ class DriverDevice(GpuDevice):
             self._compiling.pop().exception()
 
     def synchronize(self) -> None:
-        self._enter()
-        call(cu.cuStreamSynchronize, 0)
+        fence = self.fence()
+        call(cu.cuEventSynchronize, fence.value)
 
     def fence(self) -> Lease:
         self._enter()
-        event = self._events.pop() if self._events else call(cu.cuEventCreate, 0)
+        event = self._events.pop() if self._events else call(cu.cuEventCreate, _BLOCKING)
         call(cu.cuEventRecord, event, 0)
         return Lease(event, self._events.append)
 
@@ -111,7 +120,7 @@ class DriverDevice(GpuDevice):
         start = self.fence()
         work()
         stop = self.fence()
-        self.synchronize()
+        call(cu.cuEventSynchronize, stop.value)
         return float(call(cu.cuEventElapsedTime, start.value, stop.value)) / 1e3
 
     def _lane(self) -> _Lane:
@@ -121,19 +130,19 @@ class DriverDevice(GpuDevice):
             stream = call(cu.cuStreamCreate, int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
             address = int(call(cu.cuMemHostAlloc, PIECE_BYTES, 0))
             memory = np.ctypeslib.as_array((ctypes.c_uint8 * PIECE_BYTES).from_address(address))
-            lane = self._local.lane = _Lane(stream, address, memory)
+            lane = self._local.lane = _Lane(stream, address, memory, call(cu.cuEventCreate, _BLOCKING))
         return lane
 
     def upload(self, source: Source, box: Box, buffer: Buffer, offset: int, size: int, fence: Lease) -> None:
-        stream, pinned, memory = self._lane()
-        source.read(box, memory[:size])
-        call(cu.cuStreamWaitEvent, stream, fence.value, 0)
-        call(cu.cuMemcpyHtoDAsync, buffer.address + offset, pinned, size, stream)
-        call(cu.cuStreamSynchronize, stream)
+        lane = self._lane()
+        source.read(box, lane.memory[:size])
+        call(cu.cuStreamWaitEvent, lane.stream, fence.value, 0)
+        call(cu.cuMemcpyHtoDAsync, buffer.address + offset, lane.address, size, lane.stream)
+        lane.finish()
 
     def download(self, sink: Sink, box: Box, buffer: Buffer, offset: int, size: int, fence: Lease) -> None:
-        stream, pinned, memory = self._lane()
-        call(cu.cuStreamWaitEvent, stream, fence.value, 0)
-        call(cu.cuMemcpyDtoHAsync, pinned, buffer.address + offset, size, stream)
-        call(cu.cuStreamSynchronize, stream)
-        sink.write(box, memory[:size])
+        lane = self._lane()
+        call(cu.cuStreamWaitEvent, lane.stream, fence.value, 0)
+        call(cu.cuMemcpyDtoHAsync, lane.address, buffer.address + offset, size, lane.stream)
+        lane.finish()
+        sink.write(box, lane.memory[:size])

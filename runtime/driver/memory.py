@@ -25,7 +25,10 @@ class Lease:
 class Pool:
     """A reused buffer may still be in use by queued kernels, so whatever fills it must follow those."""
 
-    def __init__(self) -> None:
+    def __init__(self, finish_kernels: Callable[[], None]) -> None:
+        self._finish_kernels = (
+            finish_kernels  # a transfer holds its buffer, so only kernels can use an idle one
+        )
         self.cap: float = float("inf")
         self._held = 0
         self._idle: dict[int, deque[int]] = defaultdict(deque)
@@ -62,7 +65,7 @@ class Pool:
         """Give the idle buffers back to the driver."""
         idle = [(size, queue.pop()) for size, queue in self._idle.items() for _ in range(len(queue))]
         if idle:
-            call(cu.cuCtxSynchronize)
+            self._finish_kernels()
         for size, address in idle:
             call(cu.cuMemFree, address)
             self._held -= size
