@@ -1,31 +1,54 @@
 """The host's time for a repeated call of a plan on torch tensors: `python -m benchmarks.calls`."""
 
 import timeit
+from collections.abc import Callable
+from functools import partial
 
 import click
 import torch
 
 import triton_einsum
+from triton_einsum.cli.tables import table
 
-CASES = {"ij,jk->ik": [(64, 64)] * 2, "ab,bc,cd,de->ae": [(64, 64)] * 4}
+from .common import Row
+from .host_figures import CALL_HEADER, call_cells
+
+CASES = ("ij,jk->ik", "ab,bc,cd,de->ae")
+_SIDE = 64  # the kernels of so small a job end sooner than the host can start the next
+_CALLS = 100  # few enough that the GPU's queue does not fill and make the host wait
+_ROUNDS = 20  # the fastest counts, since whatever else the host does only adds time
+_ACCURATE = 2e-6  # a few float32 roundings for each step
+
+
+def _seconds(call: Callable[[], torch.Tensor], small: bool) -> float:
+    calls, rounds = (1, 1) if small else (_CALLS, _ROUNDS)
+
+    def empty_the_queue() -> None:
+        call().cpu()
+
+    return min(timeit.repeat(call, empty_the_queue, repeat=rounds, number=calls)) / calls
+
+
+def run(equation: str, device: str, small: bool = False) -> Row:
+    """The `seconds` are those of a whole call."""
+    torch.manual_seed(0)
+    tensors = [torch.randn(_SIDE, _SIDE, device=device) for _ in equation.split(",")]
+    plan = triton_einsum.plan(equation, *tensors)
+    wanted = torch.einsum(equation, *(x.double() for x in tensors))
+    if not torch.dist(plan(*tensors).double(), wanted) < _ACCURATE * wanted.norm():
+        raise click.ClickException(f"the result of {equation} is wrong")
+    return {
+        "steps": len(plan.path),
+        "seconds": _seconds(partial(plan, *tensors), small),
+        "torch_seconds": _seconds(partial(torch.einsum, equation, *tensors), small),
+    }
 
 
 @click.command(help=__doc__)
 @click.option("--device", default="cuda", show_default=True)
 def main(device: str) -> None:
-    for equation, shapes in CASES.items():
-        tensors = [torch.randn(shape, device=device) for shape in shapes]
-        plan = triton_einsum.plan(equation, *tensors)
-        # Few enough calls that the GPU's queue does not fill and make the host wait.
-        seconds = (
-            min(
-                timeit.repeat(
-                    "plan(*tensors)", "plan(*tensors).cpu()", repeat=20, number=100, globals=locals()
-                )
-            )
-            / 100
-        )
-        click.echo(f"{equation}: {seconds / len(plan.path) * 1e6:.1f} us for each step")
+    rows = {equation: run(equation, device) for equation in CASES}
+    click.echo("\n".join(table(CALL_HEADER, call_cells(rows), left=1)))
 
 
 if __name__ == "__main__":

@@ -8,28 +8,30 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Iterator
-from importlib.util import find_spec
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 import click
 import numpy as np
 
 from triton_einsum.cli.tables import table
+from triton_einsum.planner.network import Operand
+from triton_einsum.runtime.samples import Sample
 
-from .common import FOLDER, save
+from . import peers
+from .common import EINSUM, RESULTS, Row, cores, python_path, save
+from .host_figures import FILE_HEADER, file_cells
 
-EINSUM = [sys.executable, "-m", "triton_einsum"]
+RUNS = 3  # the fewest that have a median, since the largest scripts take many seconds
 _COMPUTE = {
     "numpy": "np.einsum('ij,jk->ik', a, b, optimize=True)",
     "torch": "torch.einsum('ij,jk->ik', *(torch.from_numpy(x).cuda() for x in (a, b))).cpu().numpy()",
     "cupy": "cupy.einsum('ij,jk->ik', cupy.asarray(a), cupy.asarray(b)).get()",
 }
 _SCRIPT = """import numpy as np, {library}
-for i in range({jobs}):
+for i in range({count}):
     a, b = np.load(f'a{{i}}.npy'), np.load(f'b{{i}}.npy')
     np.save(f'c{{i}}.npy', {compute})
 """
@@ -37,131 +39,148 @@ for i in range({jobs}):
 _MEASURE = """import os, sys, time
 start = time.perf_counter()
 _, status, used = os.wait4(os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0)
-print(time.perf_counter() - start, used.ru_maxrss << 10, file=sys.stderr)
+print(time.perf_counter() - start, used.ru_maxrss << 10)
 sys.exit(status > 0)
 """
+_ACCURATE = {"float32": 1e-5, "float64": 1e-13}  # loose enough for the peers' long sums too
+_SMALL_SIDE, _SMALL_COUNT, _SMALL_ORBITALS = 64, 3, 16  # for rehearsals
+
+Job = Callable[[Path], Row]  # works in an empty folder, and gives each command's figures by name
 
 
-def measure(command: list[str], folder: Path, runs: int, empty_cache: bool = False) -> dict[str, float]:
-    found = []
+def _measure(command: Sequence[str], folder: Path, runs: int, empty_cache: bool = False) -> Row:
+    times, peaks = [], []
     for _ in range(runs + 1):
         for old in folder.glob("c*.npy"):
             old.unlink()
         os.sync()  # so that no run pays for writing back an earlier one's files
-        cache = {"EINSUM_CACHE_DIR": str(folder / f"cache-{time.monotonic_ns()}")} if empty_cache else {}
-        paths = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        cache = {"EINSUM_CACHE_DIR": tempfile.mkdtemp(dir=folder)} if empty_cache else {}
         done = subprocess.run(
             [sys.executable, "-S", "-c", _MEASURE, *command],
             cwd=folder,
-            env=os.environ | paths | cache,
+            env=os.environ | {"PYTHONPATH": python_path()} | cache,
             capture_output=True,
             text=True,
         )
         if done.returncode:
-            raise click.ClickException(done.stderr)
-        found.append([float(x) for x in done.stderr.split()[-2:]])
-    return {"seconds": median(x for x, _ in found[1:]), "host_bytes": max(x for _, x in found[1:])}
+            raise click.ClickException(done.stderr.strip().rpartition("\n")[2] or "the process died")
+        seconds, peak = done.stdout.split()[-2:]
+        times.append(float(seconds))
+        peaks.append(int(peak))
+    return {"seconds": median(times[1:]), "host_bytes": max(peaks[1:])}
 
 
-def check_product(folder: Path, job: int) -> None:
-    a, b, c = (np.load(folder / f"{name}{job}.npy", mmap_mode="r") for name in "abc")
-    rows = slice(None, None, max(1, len(a) // 8))
-    wanted = a[rows].astype(float) @ b
-    if not np.linalg.norm(c[rows] - wanted) < 1e-5 * np.linalg.norm(wanted):
-        raise click.ClickException("a result is wrong")
+def _write_random(path: Path, shape: tuple[int, ...], dtype: str, seed: int) -> None:
+    np.save(path, Sample(Operand(shape, dtype), seed).array)
 
 
-def products(
-    folder: Path, side: int, jobs: int, device: str, peers: list[str], runs: int, empty_cache: bool = False
-) -> dict[str, Any]:
-    rng = np.random.default_rng(0)
-    for i in range(jobs):
-        for name in "ab":
-            np.save(folder / f"{name}{i}.npy", rng.standard_normal((side, side), np.float32))
-    lines = [
-        {"equation": "ij,jk->ik", "inputs": [f"a{i}.npy", f"b{i}.npy"], "output": f"c{i}.npy"}
-        for i in range(jobs)
-    ]
-    (folder / "jobs").write_text("".join(json.dumps(x) + "\n" for x in lines))
-    ours = ["batch", "jobs"] if jobs > 1 else ["ij,jk->ik", "a0.npy", "b0.npy", "-o", "c0.npy"]
-    commands = {"einsum": [*EINSUM, *ours, "--device", device]}
-    for peer in peers:
-        commands[peer] = [
-            sys.executable,
-            "-c",
-            _SCRIPT.format(library=peer, jobs=jobs, compute=_COMPUTE[peer]),
-        ]
+def _check(got: np.ndarray, wanted: np.ndarray) -> None:
+    if not np.linalg.norm(got - wanted) < _ACCURATE[got.dtype.name] * np.linalg.norm(wanted):
+        raise click.ClickException("the result is wrong")
+
+
+def _check_product(folder: Path, number: int) -> None:
+    a, b, c = (np.load(folder / f"{name}{number}.npy", mmap_mode="r") for name in "abc")
+    sample = np.linspace(0, len(a) - 1, 32, dtype=int)  # of the rows and the columns, with both ends
+    _check(c[np.ix_(sample, sample)], a[sample].astype(float) @ b[:, sample])
+
+
+def _products(
+    folder: Path,
+    device: str,
+    runs: int,
+    side: int,
+    libraries: Sequence[str],
+    count: int = 1,
+    empty_cache: bool = False,
+) -> Row:
+    with (folder / "jobs").open("w") as jobs:
+        for i in range(count):
+            inputs = [f"a{i}.npy", f"b{i}.npy"]
+            for seed, name in enumerate(inputs, 2 * i):
+                _write_random(folder / name, (side, side), "float32", seed)
+            print(json.dumps({"equation": "ij,jk->ik", "inputs": inputs, "output": f"c{i}.npy"}), file=jobs)
+
+    def checked(command: list[str]) -> Row:
+        figures = _measure(command, folder, runs, empty_cache)
+        _check_product(folder, count - 1)
+        return figures
+
+    ours = ["batch", "jobs"] if count > 1 else ["ij,jk->ik", "a0.npy", "b0.npy", "-o", "c0.npy"]
+    found = {"einsum": checked([*EINSUM, *ours, "--device", device])}
+    for library in libraries:
+        script = _SCRIPT.format(library=library, count=count, compute=_COMPUTE[library])
+        try:
+            found[library] = checked([sys.executable, "-c", script])
+        except click.ClickException as failure:
+            found[library] = {"failed": failure.message}
+    return found
+
+
+def _four_index(folder: Path, device: str, runs: int, side: int) -> Row:
+    _write_random(folder / "eri.npy", (side,) * 4, "float64", 0)
+    _write_random(folder / "mo.npy", (side, side), "float64", 1)
+    eri, mo = (np.load(folder / f"{name}.npy", mmap_mode="r") for name in ("eri", "mo"))
+    sample = np.linspace(0, side - 1, 4, dtype=int)  # along each axis, with both ends
+    wanted = eri
+    for _ in range(4):
+        wanted = np.tensordot(wanted, mo[:, sample], (0, 0))
+
+    job = ["pqrs,pi,qj,rk,sl->ijkl", "eri.npy", *["mo.npy"] * 4, "-o", "c.npy", "--device", device]
     found = {}
-    for name, command in commands.items():
-        found[name] = measure(command, folder, runs, empty_cache)
-        check_product(folder, jobs - 1)
+    for name, limit in (("einsum", ["--memory-limit", str(eri.nbytes // 8)]), ("unlimited", [])):
+        found[name] = _measure([*EINSUM, *job, *limit], folder, runs)
+        _check(np.load(folder / "c.npy", mmap_mode="r")[np.ix_(*[sample] * 4)], wanted)
     return found
 
 
-def four_index(folder: Path, side: int, device: str, runs: int) -> dict[str, Any]:
-    shapes = "x".join([str(side)] * 4), f"{side}x{side}"
-    measure([*EINSUM, "random", *shapes, "--dtype", "float64", "-o", "eri.npy", "-o", "mo.npy"], folder, 1)
-    command = [
-        *EINSUM,
-        "pqrs,pi,qj,rk,sl->ijkl",
-        "eri.npy",
-        *["mo.npy"] * 4,
-        "-o",
-        "c.npy",
-        "--device",
-        device,
-    ]
-    found, samples = {}, []
-    for name, limit in (("einsum", ["--memory-limit", str(side**4)]), ("unlimited", [])):
-        found[name] = measure(command + limit, folder, runs)
-        samples.append(np.array(np.load(folder / "c.npy", mmap_mode="r")[::31, ::29]))
-    if not np.linalg.norm(samples[0] - samples[1]) < 1e-13 * np.linalg.norm(samples[1]):
-        raise click.ClickException("the sliced result differs")
-    return found
+def jobs_for(device: str, missing: Collection[str], runs: int, small: bool = False) -> dict[str, Job]:
+    """By name. `missing` names the peers that did not load."""
 
+    def products(side: int, libraries: Sequence[str], count: int = 1, **options: int) -> Job:
+        if small:
+            side, count = _SMALL_SIDE, min(count, _SMALL_COUNT)
+        given = {"device": device, "runs": runs, "side": side, "libraries": libraries, "count": count}
+        return partial(_products, **given | options)
 
-def jobs_for(device: str, folder: Path, runs: int) -> Iterator[tuple[str, dict[str, Any]]]:
     if device == "cpu":
-        yield "64-square", products(folder, 64, 1, device, ["numpy"], 5 * runs)
-        yield "4096-square", products(folder, 4096, 1, device, ["numpy"], runs)
+        jobs = {
+            "64-square": products(64, ["numpy"], runs=5 * runs),  # so short a run varies more
+            "4096-square": products(4096, ["numpy"]),
+            "1,000 of 256-square": products(256, ["numpy"], count=1000),
+        }
     else:
-        peers = ["torch", *["cupy"] * bool(find_spec("cupy"))]
-        yield "2048-square", products(folder, 2048, 1, device, peers, runs)
-        yield "2048-square, empty cache", products(folder, 2048, 1, device, ["torch"], runs, empty_cache=True)
-        yield "16384-square", products(folder, 16384, 1, device, peers, runs)
-    yield (
-        "1,000 of 256-square",
-        products(folder, 256, 1000, device, ["numpy" if device == "cpu" else "torch"], runs),
-    )
-    yield "four-index transform, 8x the limit", four_index(folder, 128, device, runs)
+        torch = [] if peers.TORCH in missing else ["torch"]
+        cupy = [] if peers.CUPY in missing else ["cupy"]
+        jobs = {
+            "2048-square": products(2048, torch + cupy),
+            "2048-square, empty cache": products(2048, torch, empty_cache=True),
+            "1,000 of 256-square": products(256, torch, count=1000),
+            "16384-square": products(16384, torch + cupy),
+        }
+    transform = partial(_four_index, device=device, runs=runs, side=_SMALL_ORBITALS if small else 128)
+    return jobs | {"four-index transform, 8x the limit": transform}
+
+
+def run(job: Job) -> Row:
+    with tempfile.TemporaryDirectory() as folder:
+        return job(Path(folder))
 
 
 @click.command(help=__doc__)
 @click.option("--device", default="cuda", show_default=True)
-@click.option("--runs", default=3, show_default=True)
-@click.option("--out", type=Path, default=FOLDER / "results", help="The folder for files-DEVICE.json.")
+@click.option("--runs", default=RUNS, show_default=True)
+@click.option("--out", type=Path, default=RESULTS, help="The folder for files-DEVICE.json.")
 def main(device: str, runs: int, out: Path) -> None:
     doctor = json.loads(subprocess.check_output([*EINSUM, "doctor", "--json", "--device", device]))
-    with tempfile.TemporaryDirectory() as folder:
-        results = dict(jobs_for(device, Path(folder), runs))
-    cores = f"{len(os.sched_getaffinity(0))} cores"
-    save(
-        out / f"files-{device}.json",
-        f"{doctor['gpu']['name']}, {cores}" if doctor["gpu"] else cores,
-        {"jobs": results},
-    )
-    rows = [
-        [
-            job,
-            name,
-            f"{x['seconds']:.3f}",
-            f"{x['host_bytes'] / 2**20:.0f}",
-            f"{x['seconds'] / found['einsum']['seconds']:.2f}",
-        ]
-        for job, found in results.items()
-        for name, x in found.items()
-    ]
-    click.echo("\n".join(table(["job", "by", "seconds", "host MiB", "of einsum's time"], rows, left=2)))
+    gpu = doctor["gpu"]
+    missing = peers.missing(peers.TORCH, peers.CUPY) if gpu else {}
+    for peer, reason in missing.items():
+        click.echo(f"without {peer}: {reason}", err=True)
+    results = {name: run(job) for name, job in jobs_for(doctor["device"], missing, runs).items()}
+    machine = f"{gpu['name']}, {cores()} cores" if gpu else f"{cores()} cores"
+    save(out / f"files-{device}.json", machine, {"jobs": results})
+    click.echo("\n".join(table(FILE_HEADER, file_cells(results), left=2)))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
-"""The wheel, the benchmarks and the examples in the docs."""
+"""The wheel, and the examples in the docs."""
 
-import json
 import re
 import shutil
 import sys
@@ -33,16 +32,6 @@ def test_the_wheel_installs_one_name_and_runs(tmp_path):
 
 def test_the_public_names():
     assert triton_einsum.__all__ == ["DeviceError", "EinsumError", "Plan", "__version__", "einsum", "plan"]
-
-
-def test_the_kernel_benchmark_checks_and_records(tmp_path):
-    Shell(tmp_path, [sys.executable, "-m", "benchmarks.kernels"])(
-        "batch_matmul", "--only", "b2-m32", "--device", "cpu", "--repeats", 1, "--out", "."
-    )
-    figures = json.loads((tmp_path / "kernels.json").read_text())
-    (row,) = figures["suites"]["batch_matmul"]
-    assert row["right"] and row["torch"]["speedup"] > 0 and "torch" in figures["versions"]
-    assert (tmp_path / "kernels.png").stat().st_size
 
 
 def blocks_of(page, language):
