@@ -58,7 +58,7 @@ def _handle() -> _Pointer:
 def version() -> str:
     """Fails unless the library loads and starts on this GPU."""
     _handle()
-    number = _library().cutensorGetVersion()  # 20801 is 2.8.1
+    number = _library().cutensorGetVersion()  # 20201 is 2.2.1
     return f"{number // 10000}.{number // 100 % 100}.{number % 100}"
 
 

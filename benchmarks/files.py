@@ -86,13 +86,7 @@ def _check_product(folder: Path, number: int) -> None:
 
 
 def _products(
-    folder: Path,
-    device: str,
-    runs: int,
-    side: int,
-    libraries: Sequence[str],
-    count: int = 1,
-    empty_cache: bool = False,
+    folder: Path, device: str, runs: int, side: int, libraries: Sequence[str], count: int, empty_cache: bool
 ) -> Row:
     with (folder / "jobs").open("w") as jobs:
         for i in range(count):
@@ -137,11 +131,12 @@ def _four_index(folder: Path, device: str, runs: int, side: int) -> Row:
 def jobs_for(device: str, missing: Collection[str], runs: int, small: bool = False) -> dict[str, Job]:
     """By name. `missing` names the peers that did not load."""
 
-    def products(side: int, libraries: Sequence[str], count: int = 1, **options: int) -> Job:
+    def products(
+        side: int, libraries: Sequence[str], count: int = 1, runs: int = runs, empty_cache: bool = False
+    ) -> Job:
         if small:
             side, count = _SMALL_SIDE, min(count, _SMALL_COUNT)
-        given = {"device": device, "runs": runs, "side": side, "libraries": libraries, "count": count}
-        return partial(_products, **given | options)
+        return lambda folder: _products(folder, device, runs, side, libraries, count, empty_cache)
 
     if device == "cpu":
         jobs = {

@@ -51,13 +51,16 @@ class Group(NamedTuple):
 
     @property
     def standing(self) -> Standing:
-        figures: list[float | None] = []
-        for peer in PEER_NAMES:
-            ratios = speedups(self.rows, peer)
-            figures += [geometric_mean(ratios), min(ratios)] if ratios else [None, None]
+        torch, cutensor = (speedups(self.rows, peer) for peer in PEER_NAMES)
         shares = [row["of_copy"] for row in self.rows if "of_copy" in row]
         only_moves_data = self.target.of_copy is not None
-        return Standing(*figures, min(shares) if shares and only_moves_data else None)
+        return Standing(
+            torch=geometric_mean(torch) if torch else None,
+            torch_worst=min(torch, default=None),
+            cutensor=geometric_mean(cutensor) if cutensor else None,
+            cutensor_worst=min(cutensor, default=None),
+            of_copy=min(shares, default=None) if only_moves_data else None,
+        )
 
     def cells(self) -> list[str]:
         count = str(self.size) if len(self.rows) == self.size else f"{len(self.rows)} of {self.size}"

@@ -121,7 +121,8 @@ class KernelTimer:
         full_size = _CPU_COPY_BYTES if self._place == "cpu" else _GPU_COPY_BYTES
         size = _SMALL_COPY_BYTES if self.small else full_size
         source = torch.randn(size // torch.float32.itemsize, device=self._place)
-        return 2 * size / self._time(partial(torch.empty_like(source).copy_, source))["seconds"]
+        copy = partial(torch.empty_like(source).copy_, source)
+        return 2 * size / measure(self._clock, copy, self.repeats).seconds
 
     def _buffer(self, tensor: torch.Tensor) -> Buffer:
         if self._shares_memory:

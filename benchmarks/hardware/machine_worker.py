@@ -3,6 +3,7 @@
 from multiprocessing.connection import Connection
 
 from triton_einsum.runtime.devices import driver_version, open_device
+from triton_einsum.runtime.gpu_device import GpuDevice
 
 from .. import peers
 from ..common import Row
@@ -14,6 +15,7 @@ def _examine(request: Request) -> Row:
     if request.name != GPU:
         return peers.load(request.name)
     device = open_device("cuda").device
+    assert isinstance(device, GpuDevice)
     facts = {"name": device.gpu.name, "capability": device.gpu.capability}
     facts["multiprocessors"] = device.gpu.multiprocessors  # fewer in a partition of the same model
     return {"gpu": facts, "driver": driver_version(), "free_bytes": device.free_bytes()}

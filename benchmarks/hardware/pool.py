@@ -7,7 +7,7 @@ import sys
 import tempfile
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from contextlib import suppress
 from itertools import islice
 from multiprocessing.connection import Pipe, wait
@@ -71,7 +71,8 @@ class Worker:
 
     def answer(self) -> list[str] | Row:
         try:
-            return self.channel.recv()
+            answer: list[str] | Row = self.channel.recv()
+            return answer
         except (EOFError, ConnectionError):
             with suppress(subprocess.TimeoutExpired):
                 self.process.wait(GRACE_SECONDS)
@@ -96,7 +97,7 @@ class Pool:
 
     def run(
         self, setup: Setup, workers: int, choose: Callable[[list[str]], list[str]]
-    ) -> Iterator[tuple[str, Row]]:
+    ) -> Generator[tuple[str, Row], None, None]:
         """Each unit and its row, as they end. `choose` is given all units' names, and picks those to run."""
         queue: deque[str] | None = None
         try:
