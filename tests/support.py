@@ -20,6 +20,7 @@ from triton_einsum.runtime.execute import Executable
 from triton_einsum.runtime.monitor import Monitor
 from triton_einsum.runtime.program import contractions
 from triton_einsum.runtime.samples import random_values
+from triton_einsum.triton_kernels.launch import Pointer
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests/data"
@@ -94,6 +95,13 @@ def assert_einsum(got, equation, arrays, dtype=None):
     )
 
 
+def relative_error(got, equation, arrays):
+    """The norm of the difference from NumPy in double precision, over the norm of NumPy's result."""
+    wide = complex if got.dtype.kind == "c" else float
+    wanted = np.einsum(equation, *(x.astype(wide) for x in arrays), optimize=True)
+    return np.linalg.norm(got.astype(wide) - wanted) / np.linalg.norm(wanted)
+
+
 def assert_case(case, compute):
     """`compute(equation, arrays)` must give the case's result, or refuse it if it should be."""
     arrays = arrays_of(case)
@@ -128,6 +136,26 @@ def random_einsum(rng, operands=(1, 4), sizes=(1, 2, 3, 4, 5), labels="abcdeF", 
         used = [label for label in (*labels, "...") if label in equation]
         equation += "->" + "".join(rng.sample(used, rng.randint(0, len(used))))
     return equation, shapes
+
+
+def assert_random_einsum(rng, compute):
+    """`compute(equation, arrays, conjugate=...)` on two dtypes, in either order, some conjugated."""
+    equation, shapes = random_einsum(rng, sizes=(1, 2, 3, 4, 8, 11))
+    arrays = samples(shapes, rng.choices(rng.sample(list(DTYPES), 2), k=len(shapes)))
+    assert_with_some_conjugated(rng, compute, equation, [x.copy(order=rng.choice("CF")) for x in arrays])
+
+
+def assert_with_some_conjugated(rng, compute, equation, arrays):
+    conjugate = [i for i, x in enumerate(arrays) if x.dtype.kind == "c" and rng.random() < 0.5]
+    got = compute(equation, arrays, conjugate=conjugate)
+    assert_einsum(got, equation, [x.conj() if i in conjugate else x for i, x in enumerate(arrays)])
+
+
+def assert_aligned_as_promised(launch, addresses):
+    """The compiler takes each parameter's `multiple` on trust."""
+    for x in launch.parameters():
+        value = addresses[x.slot] + x.offset if isinstance(x, Pointer) else x.value
+        assert value % x.multiple == 0, (launch.name, x)
 
 
 def network(equation, shapes, dtype="float32"):

@@ -9,6 +9,8 @@ from triton_einsum.runtime.interpret import InterpretDevice
 from triton_einsum.triton_kernels.gpu import H100
 from triton_einsum.triton_kernels.launch import Pointer
 
+from ..support import assert_aligned_as_promised
+
 
 class StrictDevice(InterpretDevice):
     """New memory is full of NaN. A launch fails if a promised alignment is false or it leaves its buffers."""
@@ -33,12 +35,9 @@ class StrictDevice(InterpretDevice):
 
         def run(addresses):
             self.launched.append(launch)
-            spans = set()
-            for x in launch.parameters():
-                value = addresses[x.slot] + x.offset if isinstance(x, Pointer) else x.value
-                assert value % x.multiple == 0, (launch.name, x)
-                if isinstance(x, Pointer):
-                    spans.add((addresses[x.slot], addresses[x.slot] + self.sizes[addresses[x.slot]]))
+            assert_aligned_as_promised(launch, addresses)
+            starts = {addresses[x.slot] for x in launch.parameters() if isinstance(x, Pointer)}
+            spans = [(start, start + self.sizes[start]) for start in starts]
 
             def checked(name, mask_at):
                 real = getattr(interpreter_builder, name)

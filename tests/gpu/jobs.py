@@ -1,0 +1,46 @@
+"""Jobs that run beside the device, through `GpuProcess.call`."""
+
+from unittest import mock
+
+import numpy as np
+
+from triton_einsum.planner.plan import Options, make_plan
+from triton_einsum.runtime.peers import Reference
+from triton_einsum.runtime.program import Program
+from triton_einsum.runtime.samples import Sample
+
+from ..support import network, run_on
+
+
+def network_of_case(case):
+    return network(case["equation"], case["shapes"], case["dtypes"])
+
+
+def error_of_case(device, case):
+    """Its arrays may be gigabytes, which should not pass through a pipe."""
+    bound = network_of_case(case)
+    arrays = [
+        np.full(x.shape, case["fill"][i], x.dtype) if "fill" in case else Sample(x, i).array
+        for i, x in enumerate(bound.operands)
+    ]
+    result = run_on(device, case["equation"], arrays, memory_limit=device.default_limit())
+    return Reference(bound, arrays).error(result)
+
+
+def launch_without_data(device, case):
+    """One slice of each stage, on buffers that nothing fills."""
+    plan = make_plan(network_of_case(case), Options(memory_limit=device.default_limit()))
+    for _, _, stage in plan.stages:
+        program = Program(stage, device, "full", plan.memory_limit, stage.extents, {})
+        inputs = {node: device.allocate(stage.bytes_of(node, stage.extents)) for node in stage.used_inputs}
+        program.run(program.instructions, inputs)
+
+
+def run_with_a_short_output(device, equation, arrays, output_bytes):
+    """A planted fault: the buffer of this size lacks its last byte."""
+    allocate = device.allocate
+    with (
+        mock.patch.object(device, "allocate", lambda size: allocate(size - (size == output_bytes))),
+        mock.patch.object(device, "store", lambda *_: []),  # it is the kernel that must be caught
+    ):
+        run_on(device, equation, arrays)

@@ -1,0 +1,46 @@
+"""Random products in every layout and pair of dtypes, and ways to run them that are not the default."""
+
+from triton_einsum.triton_kernels.choice import Choice, Tile
+
+PAIRS = [
+    ("float32", "float32"),
+    ("float64", "float64"),
+    ("float16", "float16"),
+    ("bfloat16", "int8"),
+    ("complex64", "complex64"),
+    ("complex128", "complex128"),
+    ("complex64", "float32"),
+    ("float64", "complex128"),
+    ("int16", "float32"),
+]
+
+
+def random_product(rng, longest):
+    """Modes in any order: up to two of batch, and one to three of each other kind."""
+    extent = {}
+    for group, most in (("ab", 4), ("ijk", longest), ("mno", longest), ("xyz", longest)):
+        room = most
+        for label in group[: rng.randint(group != "ab", len(group))]:
+            extent[label] = rng.choice([n for n in (2, 3, 4, 6, 8, 9, 12, 16, 20, 33) if n <= max(room, 2)])
+            room //= extent[label]
+    terms = [
+        "".join(rng.sample(x := [c for c in group if c in extent], len(x)))
+        for group in ("abijkxyz", "abmnoxyz", "abijkmno")
+    ]
+    return f"{terms[0]},{terms[1]}->{terms[2]}", [[extent[c] for c in term] for term in terms[:2]]
+
+
+def random_matmul(rng):
+    swap, rows, columns, relay = (rng.random() < 0.4 for _ in range(4))
+    shares = 1 if relay else rng.choice([1, 1, 3])
+    tile = Tile(rng.choice([64, 128]), rng.choice([32, 128]), rng.choice([32, 64]), 4)
+    return Choice("matmul", tile, shares, "", swap, (rows, columns), relay, rng.choice([1, 1, 2]))
+
+
+def for_products(choice, step, default):
+    """With `choice` bound, a device's `pick`. A matmul with no method gets the usual one for its dtype."""
+    if len(step.operands) < 2:
+        return default
+    if choice.kernel in ("matmul", "tma") and not choice.method:
+        choice = choice._replace(method="split3" if step.compute == "float32" else "native")
+    return choice._replace(rounds=choice.rounds if step.groups.batch else 1)

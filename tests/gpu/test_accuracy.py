@@ -1,0 +1,35 @@
+"""float32 on tensor cores stays as accurate as float32."""
+
+import pytest
+
+from triton_einsum.triton_kernels.choice import Choice, Tile
+
+from ..support import assert_einsum, relative_error, samples
+from .float32 import HARD, METHODS, PRODUCT, K, hard_pair
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("kind", HARD)
+def test_hard_inputs(gpu, method, kind):
+    arrays = hard_pair(kind)
+    assert_einsum(gpu.einsum(PRODUCT, arrays, METHODS[method]), PRODUCT, arrays)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("terms", [512, 4096])
+def test_ordinary_inputs_err_by_less_than_5e_7(gpu, method, terms):
+    """Tensor cores truncate as they add. A total kept inside them would drift as the sum grows."""
+    arrays = samples([(64, terms)] * 2)
+    assert relative_error(gpu.einsum(PRODUCT, arrays, METHODS[method]), PRODUCT, arrays) < 5e-7
+
+
+def test_plain_multiply_adds(gpu):
+    arrays = samples([(64, K)] * 2)
+    got = gpu.einsum(PRODUCT, arrays, Choice("matmul", Tile(64, 64, 32, 4), 1, "ieee"))
+    assert relative_error(got, PRODUCT, arrays) < 5e-7
+
+
+def test_tf32_only_when_asked_for(gpu):
+    arrays = samples([(64, K)] * 2)
+    assert relative_error(gpu.einsum(PRODUCT, arrays), PRODUCT, arrays) < 5e-7
+    assert 1e-5 < relative_error(gpu.einsum(PRODUCT, arrays, precision="fast"), PRODUCT, arrays) < 2e-3

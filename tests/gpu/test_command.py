@@ -1,0 +1,112 @@
+"""The main job on real input, through the real command and its compiled kernels, with `--check`."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+from triton_einsum.runtime.compiler import triton_release
+from triton_einsum.triton_kernels.gpu import DESCRIBED
+from triton_einsum.triton_kernels.lowering import choose, schedule
+
+from ..gpusim.shell import PATCHED_EINSUM
+from ..support import DATA, EINSUM, relative_error, samples, steps_of
+from .machine import needs_a_real_gpu, simulator_only
+
+
+class Job(NamedTuple):
+    equation: str
+    inputs: list[str]  # as the command takes them
+    arrays: list[np.ndarray]
+    bound: float  # of the relative error
+    flops: int
+
+
+def water(shell):
+    """The ladder term of coupled cluster theory."""
+    path, names = DATA / "water.npz", ["vvvv", "oovv"]
+    with np.load(path) as integrals:
+        arrays = [integrals[name] for name in names]
+    return Job("abef,ijef->ijab", [f"{path}:{name}" for name in names], arrays, 1e-15, 2 * 10**2 * 16**4)
+
+
+def square(shell):
+    arrays = shell.save(**dict(zip("ab", samples([(2048, 2048)] * 2))))
+    return Job("ij,jk->ik", ["a.npy", "b.npy"], arrays, 5e-7, 2 * 2048**3)
+
+
+def run_and_check(shell, job):
+    done = shell(job.equation, *job.inputs, "--device", "cuda", "--check", "-o", "out.npy")
+    assert "check passed" in done.stderr
+    assert relative_error(shell.load("out.npy"), job.equation, job.arrays) < job.bound
+
+
+def tune(shell, job):
+    """The launches of the winner."""
+    report = shell.json("profile", job.equation, *job.inputs, "--device", "cuda", "--tune", "--repeats", 1)
+    assert shell.json("cache", "show")["tuned"] == 1
+    return [(launch["name"], launch["grid"]) for launch in report["steps"][0]["launches"]]
+
+
+def default_launches(job):
+    (step,) = steps_of(job.equation, [x.shape for x in job.arrays], job.arrays[0].dtype.name)
+    gpu = DESCRIBED["sm_90"]._replace(triton=triton_release())  # as the simulator describes itself
+    choice = choose(step, gpu, "full", step.scratch_limit)
+    return [(launch.name, list(launch.grid)) for launch in schedule(step, choice, gpu).launches]
+
+
+def assert_ran_on_tensor_cores(simulated, launches, job):
+    ran = simulated.launches()
+    assert [(x["kernel"], x["grid"][:2]) for x in ran] == launches
+    assert sum(x["tensor_flops"] for x in ran) >= job.flops
+
+
+@simulator_only
+@pytest.mark.parametrize("make_job", [water, square])
+def test_the_default_kernels(simulated, make_job):
+    simulated.command, simulated.timeout = EINSUM, 600
+    job = make_job(simulated)
+    run_and_check(simulated, job)
+    assert_ran_on_tensor_cores(simulated, default_launches(job), job)
+
+
+# The simulator has no times, so this clock makes each candidate faster than the one before.
+FALLING_CLOCK = """
+from itertools import count
+from triton_einsum.cli.main import main
+from triton_einsum.runtime.gpu_device import GpuDevice
+
+readings = count(1)
+GpuDevice.clock = lambda self, work: 1 / next(readings)
+main()
+"""
+
+
+@simulator_only
+def test_the_choice_that_tuning_saved_is_the_one_that_runs(simulated):
+    job = water(simulated)
+    simulated.command, simulated.timeout = PATCHED_EINSUM, 600
+    simulated.configure(python=FALLING_CLOCK, blocks=1, whole=500)  # larger launches measure the ceilings
+    winner = tune(simulated, job)
+    assert winner != default_launches(job)
+
+    simulated.command = EINSUM
+    simulated.configure()
+    run_and_check(simulated, job)
+    assert_ran_on_tensor_cores(simulated, winner, job)
+
+
+@needs_a_real_gpu
+@pytest.mark.parametrize("make_job", [water, square])
+def test_before_and_after_tuning(gpu, gpu_shell, make_job):
+    job = make_job(gpu_shell)
+    if make_job is square and not gpu.described.fast_tf32:
+        job = job._replace(bound=3e-6)  # plain multiply-adds, in one running sum
+    run_and_check(gpu_shell, job)
+    assert tune(gpu_shell, job)
+    run_and_check(gpu_shell, job)
+
+
+def test_doctor(gpu_shell):
+    found = gpu_shell.json("doctor", "--device", "cuda")
+    assert found["ok"] and found["launcher"] == "driver"

@@ -1,0 +1,30 @@
+"""The shared cases through the compiled kernels. A test's name says which launcher it uses."""
+
+import random
+from functools import partial
+
+import pytest
+
+from ..python.test_function import on_tensors
+from ..support import CASES, assert_case, assert_cases_in_batch, assert_random_einsum, name_of
+from .machine import REAL_GPU
+
+
+@pytest.mark.parametrize("case", CASES, ids=name_of)
+def test_case_on_the_driver_launcher(gpu, case):
+    assert_case(case, gpu.einsum)
+
+
+@pytest.mark.usefixtures("torch_has_the_gpu")
+@pytest.mark.parametrize("case", CASES, ids=name_of)
+def test_case_on_the_torch_launcher(case):
+    assert_case(case, partial(on_tensors, place="cuda"))
+
+
+def test_cases_from_files_on_the_driver_launcher(gpu_shell):
+    assert_cases_in_batch(gpu_shell, CASES[::17], "--device", "cuda", "--launcher", "driver")
+
+
+@pytest.mark.parametrize("seed", range(60 if REAL_GPU else 20))
+def test_random_einsum_of_mixed_dtypes_on_the_driver_launcher(gpu, seed):
+    assert_random_einsum(random.Random(seed), gpu.einsum)

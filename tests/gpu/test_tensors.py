@@ -1,0 +1,68 @@
+"""CUDA tensors and the torch launcher, which only a real GPU can show."""
+
+import random
+
+import pytest
+import torch
+
+import triton_einsum
+from triton_einsum import einsum
+from triton_einsum.runtime.devices import open_device
+
+from ..python.test_function import VIEWS
+from ..python.test_gradients import check_random_einsum
+from ..support import assert_einsum, run_on, samples
+from .products import PAIRS, random_product
+
+pytestmark = pytest.mark.usefixtures("torch_has_the_gpu")
+
+
+@pytest.mark.parametrize("seed", range(36))
+def test_both_launchers_give_the_same_right_bits(gpu, seed):
+    equation, shapes = random_product(random.Random(seed), 200)
+    arrays = samples(shapes, PAIRS[seed % len(PAIRS)])
+    got = gpu.einsum(equation, arrays)
+    assert_einsum(got, equation, arrays)
+    assert got.tobytes() == run_on(open_device("cuda", "torch").device, equation, arrays).tobytes()
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_views(view):
+    a, b = (VIEWS[view](torch.from_numpy(x).cuda()) for x in samples([(48, 48)] * 2, "complex64"))
+    assert_einsum(
+        einsum("ij,kj->ki", a, b).numpy(force=True), "ij,kj->ki", [x.numpy(force=True) for x in (a, b)]
+    )
+
+
+@pytest.mark.parametrize("seed", range(18))
+def test_gradients(seed):
+    check_random_einsum(seed, place="cuda")
+
+
+def test_a_plan_in_a_cuda_graph():
+    tensors = [torch.randn(256, 256, device="cuda") for _ in range(3)]
+    plan, graph = triton_einsum.plan("ab,bc,cd", *tensors), torch.cuda.CUDAGraph()
+    plan(*tensors)
+    with torch.cuda.graph(graph):
+        result = plan(*tensors)
+    tensors[0].normal_()
+    graph.replay()
+    assert torch.equal(result, plan(*tensors))
+
+
+def test_the_current_stream_is_used():
+    x, stream = torch.zeros(512, 512, device="cuda"), torch.cuda.Stream()
+    einsum("ij->", x).item()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(100_000_000)
+        assert einsum("ij->", x.fill_(1)).item() == 512 * 512
+
+
+def test_cupy_arrays():
+    cupy, arrays = pytest.importorskip("cupy"), samples([(30, 40), (40, 50)])
+    assert_einsum(einsum("ij,jk", *map(cupy.asarray, arrays)).get(), "ij,jk", arrays)
+
+
+def test_profile_against_torch(gpu_shell):
+    report = gpu_shell.json("profile", "ij,jk->ik", "2048x2048", "2048x2048", "--against", "torch", "--tune")
+    assert report["error"] <= max(5e-7, 2 * report["against"][0]["error"]) and report["steps"][0]["launches"]
