@@ -7,6 +7,7 @@ import numpy as np
 from ..planner.contraction import Contraction, Strided, dense_strides
 from ..planner.dtypes import accumulator, double, itemsize
 from .cpu_steps import evaluator
+from .cpu_sums import Cut, closest_first, cut_of, two_levels
 from .device import Routine
 from .host import HostDevice
 
@@ -35,8 +36,34 @@ def _blocked(contraction: Contraction, scratch: int, known: dict[Contraction, Ro
     if contraction not in known:
         step = evaluator(contraction)
         mode = _mode_to_halve(contraction, step.copied, step.by_blas, scratch)
-        known[contraction] = step.run if mode is None else _halved(contraction, mode, scratch, known)
+        if mode is not None:
+            known[contraction] = _split(contraction, mode, contraction.extents[mode] // 2, scratch, known)
+        elif cut := cut_of(contraction, step.by_blas):
+            known[contraction] = _in_chains(contraction, cut, scratch, known)
+        else:
+            known[contraction] = step.run
     return known[contraction]
+
+
+def _in_chains(
+    contraction: Contraction, cut: Cut, scratch: int, known: dict[Contraction, Routine]
+) -> Routine:
+    extents = contraction.extents
+    if ragged := extents[cut.mode] % cut.length:
+        return _split(contraction, cut.mode, extents[cut.mode] - ragged, scratch, known)
+    chains, total = two_levels(contraction, cut)
+    size, count = chains.bytes_of(chains.output), len(contraction.operands)
+    if size > _CACHE_BYTES:
+        slowest = [mode for mode in closest_first(contraction) if extents[mode] > 1][-1]
+        return _split(contraction, slowest, extents[slowest] // 2, scratch, known)
+    sum_chains, add_up = _blocked(chains, scratch, known), _blocked(total, scratch, known)
+
+    def run(addresses: Sequence[int]) -> None:
+        sums = np.empty(size, np.uint8)
+        sum_chains([*addresses[:count], sums.ctypes.data])
+        add_up([sums.ctypes.data, *addresses[count:]])
+
+    return run
 
 
 def _mode_to_halve(
@@ -65,14 +92,16 @@ def _mode_to_halve(
     return None
 
 
-def _halved(contraction: Contraction, mode: int, scratch: int, known: dict[Contraction, Routine]) -> Routine:
+def _split(
+    contraction: Contraction, mode: int, at: int, scratch: int, known: dict[Contraction, Routine]
+) -> Routine:
+    """The indices of a mode before `at`, then the rest."""
     extents, output = contraction.extents, contraction.output
-    half = extents[mode] // 2
     first, second = (
         contraction._replace(extents=(*extents[:mode], n, *extents[mode + 1 :]))
-        for n in (half, extents[mode] - half)
+        for n in (at, extents[mode] - at)
     )
-    shifts = [half * x.strides[mode] * itemsize(x.dtype) for x in contraction.tensors]
+    shifts = [at * x.strides[mode] * itemsize(x.dtype) for x in contraction.tensors]
     if output.strides[mode]:
         routines = [_blocked(part, scratch, known) for part in (first, second)]
 
@@ -82,7 +111,7 @@ def _halved(contraction: Contraction, mode: int, scratch: int, known: dict[Contr
 
         return both
 
-    # The first half of a sum goes to a total in double precision, which the second half adds.
+    # The first part of a sum goes to a total in double precision, which the second part adds.
     wide = double(output.dtype)
     strides = dense_strides(extents, contraction.kept)
     total = Strided(wide, tuple(strides.get(mode, 0) for mode in range(len(extents))))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from triton_einsum.planner.dtypes import DTYPES
-from triton_einsum.runtime import cpu
+from triton_einsum.runtime import cpu, cpu_sums
 from triton_einsum.runtime.dtypes import numpy_dtype, promote
 
 from ..kernels.test_choices import PAIRS, random_product
@@ -35,6 +35,8 @@ def blocking(request, monkeypatch):
             ("_LONGEST_CHAIN", 30),
         ):
             monkeypatch.setattr(cpu, name, value)
+        monkeypatch.setattr(cpu_sums, "_CHAIN", 4)
+        monkeypatch.setattr(cpu_sums, "_DOT_CHAIN", 16)
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -68,6 +70,14 @@ def test_a_long_float32_sum_does_not_drift(equation):
         np.full((3_000_000, 2)[: len(term)], 0.1, "float32") for term in equation.split("-")[0].split(",")
     ]
     assert_einsum(run_on(cpu.CpuDevice(), equation, arrays), equation, arrays)
+
+
+@pytest.mark.parametrize("equation", ["ij->j", "i,i->", "ij,i->j", "ij,ij->j", "ji,ji->j", "ijk->j"])
+def test_a_long_float64_sum_does_not_drift(equation):
+    extent, terms = {"i": 100_003, "j": 3, "k": 5}, equation.split("-")[0].split(",")
+    arrays = [np.full([extent[label] for label in term], 0.1) for term in terms]
+    wanted = extent["i"] * (extent["k"] if "k" in equation else 1) * 0.1 ** len(arrays)
+    np.testing.assert_allclose(run_on(cpu.CpuDevice(), equation, arrays), wanted, rtol=1e-14)
 
 
 def test_promotion_is_numpys():
