@@ -12,6 +12,12 @@ from triton_einsum.runtime.samples import Sample
 from ..support import network, run_on
 
 
+def start_compiling(device, step, choices):
+    """So that they compile side by side, and not each as its turn comes."""
+    for choice in choices:
+        device.prepare_choice(step, choice)
+
+
 def network_of_case(case):
     return network(case["equation"], case["shapes"], case["dtypes"])
 

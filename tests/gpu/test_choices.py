@@ -12,6 +12,7 @@ from triton_einsum.triton_kernels.choice import Choice, Tile
 from triton_einsum.triton_kernels.lowering import candidates
 
 from ..support import assert_einsum, assert_with_some_conjugated, relative_error, sample, samples, steps_of
+from .jobs import start_compiling
 from .machine import REAL_GPU
 from .products import PAIRS, random_matmul, random_product
 
@@ -136,7 +137,13 @@ def one_of_each_kind(choices):
     """The first choice with each kernel, the first with a split sum, the first with a pack, and so on."""
     first = {}
     for choice in choices:
-        for trait in (choice.kernel, ("split", choice.shares > 1), ("pack", any(choice.pack)), choice.relay):
+        traits = {
+            "kernel": choice.kernel,
+            "split": choice.shares > 1,
+            "pack": any(choice.pack),
+            "relay": choice.relay,
+        }
+        for trait in traits.items():
             first.setdefault(trait, choice)
     return list(dict.fromkeys(first.values()))
 
@@ -153,8 +160,11 @@ def test_candidates_for_tuning(gpu, equation, dtype):
     shapes = TUNED[equation][0 if REAL_GPU else 1]
     (step,), arrays = steps_of(equation, shapes, dtype), samples(shapes, dtype)
     choices = candidates(step, gpu.described, "full", step.scratch_limit)
+    if not REAL_GPU:
+        choices = one_of_each_kind(choices)
     bound = {"float16": 5e-4, "float64": 1e-14}.get(dtype, 5e-7 if gpu.described.fast_tf32 else 3e-6)
-    for choice in choices if REAL_GPU else one_of_each_kind(choices):
+    gpu.call(start_compiling, step, choices)
+    for choice in choices:
         assert relative_error(gpu.einsum(equation, arrays, choice), equation, arrays) < bound, choice
 
 
