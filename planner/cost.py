@@ -33,6 +33,11 @@ def tensor_core_rate(dtype: str) -> float:
     return TENSOR_CORE_RATE.get(real(dtype), PLAIN_RATE) / real_products(dtype)
 
 
+def fused_scaling_seconds(factor: float, dtype: str) -> float:
+    """What a factor of so many elements adds to the step whose result it multiplies: its reading."""
+    return factor * itemsize(dtype) / BYTES_PER_SECOND
+
+
 def step_seconds(batch: float, m: float, n: float, k: float, dtype: str) -> float:
     kernel = kernel_for(m, n, k, dtype)
     memory = batch * (m * k + k * n + m * n) * itemsize(dtype) / BYTES_PER_SECOND

@@ -176,12 +176,17 @@ class _Builder:
 
     def takes_factors(self, operands: list[int], node: int) -> bool:
         kernel, kept = self.kernel(operands, node), set(self.labels[node])
-        if kernel == "apply" or (kernel == "matmul" and is_complex(self.network.dtype)):
+        paired = any(is_complex(self.nodes[x].dtype) for x in operands[:2])
+        # A product of reals has no imaginary half for a complex factor to fill.
+        widened = is_complex(self.nodes[node].dtype) and not paired
+        if kernel == "apply" or (kernel == "matmul" and widened):
             return False
         a, b = (set(self.labels[x]) for x in operands[:2])
         for factor in (set(self.labels[x]) for x in operands[2:]):
             if factor <= kept:
                 continue
+            if kernel == "matmul" and paired:  # its operands' loads are busy with the 2 x 2 blocks
+                return False
             # A factor inside the sum is applied again each time that its operand is read.
             rereads = self.size(b - a if factor <= a else a - b)
             if rereads > (128 if kernel == "matmul" and self.network.dtype not in HALVES else 1):

@@ -9,14 +9,14 @@ from ..planner.network import labels_of
 from ..planner.plan import Plan, assemble
 from ..planner.stage import Stage
 from ..planner.steps import Step
-from ..triton_kernels.choice import Choice
+from ..triton_kernels.choice import MATMUL_VARIANTS, Choice
 from ..triton_kernels.gpu import Gpu
 from ..triton_kernels.lowering import choose, schedule
 from .program import contractions
 
 
 def family_of(choice: Choice) -> str:
-    return "matmul" if choice.kernel in ("planes", "tma") else choice.kernel
+    return "matmul" if choice.kernel in MATMUL_VARIANTS else choice.kernel
 
 
 def _flops(points: int, operands: int, summed: bool, dtype: str) -> int:

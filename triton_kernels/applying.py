@@ -10,6 +10,11 @@ from .launch import Launch, Type, Variable, variable
 from .product import Product, pinned
 from .views import Builder, Order, Tensor, ceil_div, runs, scalar_type, size_of, view
 
+_LONGEST_SIDE = 8  # of the small matrix, as reals
+_FEWEST_OWN_ROWS = 256  # with fewer rows for each matrix, a block takes the rows of several
+_FEWEST_FOLDED_ROWS = 16  # so that most of a warp's lanes still load the same entry
+_MOST_FOLDED_ENTRIES = 16  # each is then a load for every row, and more would outweigh the rows themselves
+
 
 class Tiling(NamedTuple):
     m: int
@@ -18,29 +23,35 @@ class Tiling(NamedTuple):
     n_run: int  # columns that are contiguous in the output, and so stored together
     k_run: int
     tiles_m: Variable
+    folded: bool  # whether the batch is part of the rows, so that each row looks up its own matrix
     index_type: Type
+
+
+def _is_folded(builder: Builder, product: Product) -> bool:
+    return bool(product.batch) and size_of(builder.order(product.rows.free)) < _FEWEST_OWN_ROWS
 
 
 def _orders(builder: Builder, product: Product) -> tuple[Order, Order, Order, Order]:
     large, output = product.rows.tensor, product.output
-    groups = zip(
-        (output, large, output, large),
-        (product.batch, product.rows.free, product.columns.free, product.summed),
-    )
-    batch, m, n, k = (builder.order(pinned(x.fastest_first(modes))) for x, modes in groups)
-    return batch, m, n, k
+    batch, rows = product.batch, product.rows.free
+    if _is_folded(builder, product):
+        batch, rows = (), (*rows, *batch)
+    groups = zip((output, large, output, large), (batch, rows, product.columns.free, product.summed))
+    batches, m, n, k = (builder.order(pinned(x.fastest_first(modes))) for x, modes in groups)
+    return batches, m, n, k
 
 
 def choices(contraction: Contraction, product: Product) -> list[Choice]:
     """The default first; none where the loads or the stores would be scattered."""
     builder = Builder(contraction)
-    _, m, n, _ = product.sizes(builder)
+    _, m, n, k = product.sizes(builder)
     swap = n > m
-    product = product.swapped() if swap else product
-    _, rows, columns, summed = _orders(builder, product)
-    n, k = size_of(columns), size_of(summed)
-    if product.factors or product.rows.factors or product.columns.factors or max(n, k) > 8:
+    product, m, n = (product.swapped(), n, m) if swap else (product, m, n)
+    if product.factors or product.rows.factors or product.columns.factors or max(n, k) > _LONGEST_SIDE:
         return []
+    if _is_folded(builder, product) and (m < _FEWEST_FOLDED_ROWS or n * k > _MOST_FOLDED_ENTRIES):
+        return []
+    _, rows, columns, summed = _orders(builder, product)
     if not (_is_dense(product.rows.tensor, rows, summed) and _is_dense(product.output, rows, columns)):
         return []
     # About 128 bytes of the large operand in flight for each thread.
@@ -69,11 +80,17 @@ def lower(builder: Builder, product: Product, choice: Choice) -> None:
 
     tiles = ceil_div(size_of(m), tile.m)
     index = builder.index_type([large.tensor, small.tensor, output], [batch, m])
+    folded = _is_folded(builder, product)
+    if folded:
+        matrices = view(small.addressed, [m, k, n], unmasked=[1, 2], clamped=[0])
+    else:
+        matrices = view(small.addressed, [batch, k, n], unmasked=[0, 1, 2])
+    stored_together, loaded_together = contiguous(output, n), contiguous(large.addressed, k)
     arguments = (
         large.twisted(view(large.addressed, [batch, m, k], unmasked=[0, 2]), summed_first=False),
-        small.twisted(view(small.addressed, [batch, k, n], unmasked=[0, 1, 2]), summed_first=True),
+        small.twisted(matrices, summed_first=True),
         view(output, [batch, m, n], unmasked=[0, 2]),
-        Tiling(*tile[:3], contiguous(output, n), contiguous(large.addressed, k), variable(tiles), index),
+        Tiling(*tile[:3], stored_together, loaded_together, variable(tiles), folded, index),
         scalar_type(accumulator(product.compute)),
     )
     name = f"apply_{product.compute}_{tile.m}x{tile.n}x{tile.k}"

@@ -2,9 +2,12 @@
 
 from typing import NamedTuple
 
+MATMUL_VARIANTS = ("planes", "tma", "lanes")  # kernels that users know as `matmul`
+
 
 class Tile(NamedTuple):
-    """Rows, columns and depth in a product; outputs, 1 and terms in a sum; y, x and z in a transpose."""
+    """Rows, columns and depth in a product, where `lanes` has a run of the batch for the depth; outputs, 1
+    and terms in a sum; y, x and z in a transpose."""
 
     m: int
     n: int
@@ -14,7 +17,7 @@ class Tile(NamedTuple):
 
 
 class Choice(NamedTuple):
-    kernel: str  # transpose, multiply_sum, apply, or one of the matmuls: matmul, planes, tma
+    kernel: str  # transpose, multiply_sum, apply, or one of the matmuls: matmul, planes, tma, lanes
     tile: Tile
     shares: int = 1  # into how many the sum is split
     method: str = ""  # how a matmul multiplies: native, ieee, tf32 or split3
@@ -29,7 +32,7 @@ class Choice(NamedTuple):
         packed = "".join(name for name, pack in zip("ab", self.pack) if pack)
         notes = [
             "x".join(map(str, sizes)),
-            self.kernel if self.kernel in ("planes", "tma") else self.method.removeprefix("native"),
+            self.kernel if self.kernel in MATMUL_VARIANTS else self.method.removeprefix("native"),
             f"split {self.shares}" * (self.shares > 1),
             f"pack {packed}" * bool(packed),
             "relay" * self.relay,

@@ -20,6 +20,11 @@ class Gpu(NamedTuple):
         return self.capability < 100 or self.triton >= (3, 8)
 
     @property
+    def shared_operands(self) -> bool:
+        """Whether the tensor cores read their operands from shared memory, while the warps go on."""
+        return 90 <= self.capability < 120
+
+    @property
     def tma(self) -> bool:
         return self.capability >= 90
 

@@ -40,7 +40,8 @@ def variable(value: int, multiple: int = 1) -> Variable:
 
 
 class Mode(NamedTuple):
-    """A digit of a flat index. The slowest has no extent, and a constant extent needs no magic number."""
+    """A digit of a flat index. A constant extent needs no magic number, and the slowest digit has an
+    extent only where its axis is clamped."""
 
     stride: Variable | int
     extent: Variable | int = 0
@@ -52,8 +53,9 @@ class Mode(NamedTuple):
 class Axis(NamedTuple):
     modes: tuple[Mode, ...]  # fastest first
     size: Variable | int
-    masked: bool  # whether a tile can reach past the end
+    masked: bool  # whether what lies past the end is loaded as 0, and not stored
     used: bool = True  # if not, what is loaded is smaller than the tile, and broadcasts
+    clamped: bool = False  # whether loads past the end repeat earlier elements, which needs no mask
 
 
 class View(NamedTuple):

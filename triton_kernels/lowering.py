@@ -6,7 +6,7 @@ from math import gcd
 from ..planner.contraction import Contraction
 from ..planner.cost import LAUNCH_SECONDS, kernel_for
 from ..planner.dtypes import is_complex, itemsize
-from . import applying, matmul_choice, matmul_launches, summing, tma_launches, transposing
+from . import applying, lanes_launches, matmul_choice, matmul_launches, summing, tma_launches, transposing
 from .choice import Choice
 from .gpu import Gpu
 from .launch import Launch, Pointer, Schedule, map_leaves
@@ -32,9 +32,10 @@ def _choices(contraction: Contraction, gpu: Gpu, precision: str, scratch: int, w
         return transposing.choices(contraction)
     found: list[Choice] = []
     if len(operands) > 1 and (product := product_of(contraction)):
-        _, m, n, k = map(contraction.size, contraction.groups)
-        kernel = kernel_for(m, n, k, output.dtype if is_complex(output.dtype) else contraction.compute)
-        if kernel == "apply":
+        batch, m, n, k = map(contraction.size, contraction.groups)
+        dtype = output.dtype if is_complex(output.dtype) else contraction.compute
+        kernel = kernel_for(m, n, k, dtype)
+        if kernel_for(batch * max(m, n), min(m, n), k, dtype) == "apply":  # the batch can add to the rows
             found = applying.choices(contraction, product)
         has_dot = contraction.compute != "float64" or gpu.float64_dot
         if kernel != "multiply_sum" and has_dot and (wide or not found):
@@ -46,6 +47,7 @@ def _matmuls(
     contraction: Contraction, product: Product, gpu: Gpu, precision: str, scratch: int, wide: bool
 ) -> list[Choice]:
     timed = matmul_choice.choices(contraction, product, gpu, precision, scratch, wide)
+    timed += lanes_launches.choices(contraction, gpu)
     # Packing a part of the batch at a time needs a part of the scratch.
     batch, m, n, k = product.sizes(Builder(contraction))
     cramped = scratch < batch * (m * k + k * n + m * n) * itemsize(contraction.compute)
@@ -99,6 +101,8 @@ def schedule(contraction: Contraction, choice: Choice, gpu: Gpu) -> Schedule:
         transposing.lower(builder, contraction, choice)
     elif choice.kernel == "multiply_sum":
         summing.lower(builder, contraction, choice, gpu)
+    elif choice.kernel == "lanes":
+        lanes_launches.lower(builder, contraction, choice)
     else:
         product = product_of(contraction)
         assert product is not None

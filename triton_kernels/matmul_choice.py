@@ -9,9 +9,9 @@ from ..planner.cost import BYTES_PER_SECOND, LAUNCH_SECONDS
 from ..planner.dtypes import HALVES, accumulator, itemsize
 from .choice import Choice, Tile
 from .gpu import Gpu
-from .matmul_launches import packed_pitch
-from .matmul_layout import Access, Orders, access, orders_for
+from .matmul_layout import Access, Orders, access, orders_for, packs_along_free
 from .matmul_tiles import PLANES, TMA_TILES, compute_seconds, fitted, rated_tiles
+from .packing import packed_pitch
 from .product import Product, Side
 from .tma_launches import tma_fits
 from .views import Builder, ceil_div, runs, size_of
@@ -20,6 +20,14 @@ Timed = tuple[float, Choice]
 
 _LONGEST_PLANES_SUM = 1 << 22  # the guard adds up a row's exponents in 32 bits
 _PLANES_MARGIN = 1.1  # a near tie goes to the method with fewer launches and no guard
+
+# Shares by which an operand that is read in place slows the kernel. Times are a prototype's, on Hopper.
+_TF32_TRANSPOSE_PENALTY = 3.2  # it is loaded 4 bytes at a time unless K is fastest: 88 TFLOP/s against 373
+_SPLIT3_TRANSPOSE_PENALTY = 0.3  # the right operand is transposed in registers: 73 TFLOP/s against 105
+_BANK_CONFLICT_PENALTY = 3.1  # see `packs_along_free`: 3,594 us against 874 on `proj_out`
+_TRANSPOSE_PENALTY = 0.04  # other 32-bit and 64-bit tiles leave shared memory in narrower loads
+_DIVISION_PENALTY = 0.05  # summed modes that do not merge cost a division in each step
+_COMPUTED_PENALTY = 0.5  # the tensor cores wait while a tile passes through registers; not measured
 
 
 def choices(
@@ -49,6 +57,10 @@ def choices(
 
 def _seconds(timed: Timed) -> float:
     return timed[0]
+
+
+def _pass_seconds(traffic: int) -> float:
+    return LAUNCH_SECONDS + traffic / BYTES_PER_SECOND
 
 
 class _Model:
@@ -101,17 +113,15 @@ class _Model:
                     seconds += 1.5 * LAUNCH_SECONDS + 2 * shares * self.share_bytes / BYTES_PER_SECOND
                 yield seconds, Choice("matmul", tile, shares, method, self.swap)
 
-    def packed_bytes(self, i: int, dtype: str) -> int:
-        return self.batch * (self.m, self.n)[i] * packed_pitch(self.k, dtype) * itemsize(dtype)
-
-    def pass_seconds(self, traffic: int, dtype: str) -> float:
-        launches = 1 + (packed_pitch(self.k, dtype) > self.k)
-        return launches * LAUNCH_SECONDS + traffic / BYTES_PER_SECOND
+    def packed_bytes(self, i: int, dtype: str, method: str) -> int:
+        free = (self.m, self.n)[i]
+        row, rows = (free, self.k) if packs_along_free(i, method) else (self.k, free)
+        return self.batch * rows * packed_pitch(row, dtype) * itemsize(dtype)
 
     def layouts(self, seconds: float, choice: Choice) -> Iterator[Timed]:
         """The same tile with each operand packed or not, and the output written in place or relayed."""
         compute, tile = self.product.compute, choice.tile
-        packed = [self.packed_bytes(i, compute) for i in (0, 1)]
+        packed = [self.packed_bytes(i, compute, choice.method) for i in (0, 1)]
         partial = self.share_bytes * choice.shares * (choice.shares > 1)
         for pack_rows, pack_columns, relay in combinations((False, True), repeat=3):
             pack = pack_rows, pack_columns
@@ -123,37 +133,51 @@ class _Model:
             extra = 0 if partial else self.store_seconds(orders, laid)
             for i, (side, free) in enumerate(zip(self.sides, (orders.m, orders.n))):
                 if pack[i]:
-                    extra += self.pass_seconds(self.bytes[i] + packed[i], compute)
-                else:
-                    found = access(side.addressed, orders.batch, [free.loaded, orders.k], [tile[i], tile.k])
-                    extra += seconds * self.load_penalty(i, found, choice)
-                    extra += (
-                        seconds * 0.05 * (len(runs(side.addressed, orders.k)) > 1)
-                    )  # a division each step
+                    extra += _pass_seconds(self.bytes[i] + packed[i])
+                    continue
+                found = access(side.addressed, orders.batch, [free.loaded, orders.k], [tile[i], tile.k])
+                penalty = self.narrowness_penalty(i, found, choice) + self.direction_penalty(i, found, choice)
+                if len(runs(side.addressed, orders.k)) > 1:
+                    penalty += _DIVISION_PENALTY
+                if side.is_computed(compute, packed=False) and self.feeds_from_shared(choice):
+                    penalty += _COMPUTED_PENALTY * self.arithmetic_share(seconds)
+                extra += seconds * penalty
             yield seconds + extra, laid
+
+    def feeds_from_shared(self, choice: Choice) -> bool:
+        """Whether a tile could go from memory to the tensor cores without touching a register."""
+        return self.gpu.shared_operands and (choice.method == "tf32" or self.product.compute in HALVES)
+
+    def arithmetic_share(self, seconds: float) -> float:
+        """The part of a kernel's time that is not the memory's."""
+        return max(0, 1 - self.memory_seconds / seconds)
 
     def compiles(self, side: Side, packed: bool) -> bool:
         """Triton cannot compile a float64 dot of narrow loads, so those are cast while they are packed."""
         loaded = [*side.factors, *[side.tensor] * (not packed)]
         return self.product.compute != "float64" or all(itemsize(x.dtype) >= 4 for x in loaded)
 
-    def load_penalty(self, i: int, found: Access, choice: Choice) -> float:
-        """The share by which an operand that is read in place slows the kernel."""
-        penalty = 0.0
+    def narrowness_penalty(self, i: int, found: Access, choice: Choice) -> float:
+        """The share by which short runs or narrow loads of an operand slow the kernel."""
         if found.run_bytes < 32:  # most of each sector is wasted
-            penalty += min(4, 32 / found.run_bytes / 2)
-        elif found.vector_bytes < 16:
+            return min(4, 32 / found.run_bytes / 2)
+        if found.vector_bytes < 16:
             narrow = 0.05 if self.product.compute == "float64" else 0.5 if found.vector_bytes == 8 else 1.5
             # An operand that is read once waits for memory, however many instructions its loads take.
             once = (self.n, self.m)[i] <= choice.tile[1 - i] <= 32
-            penalty += narrow / (3 if once else 1)
-        elif found.run_bytes < 128 and found.fast == 0:
-            penalty += 0.1
-        if found.fast != 1:
-            # TF32 instructions take their right operand with K fastest, so any other is transposed first.
-            transposed = i == 1 and choice.method in ("split3", "tf32")
-            penalty += 0.3 if transposed else 0.0 if self.product.compute in HALVES else 0.04
-        return penalty
+            return narrow / (3 if once else 1)
+        return 0.1 if found.run_bytes < 128 and found.fast == 0 else 0.0
+
+    def direction_penalty(self, i: int, found: Access, choice: Choice) -> float:
+        """The share by which an operand slows the kernel if it is contiguous along the wrong axis."""
+        along_sum = found.fast == 1
+        if packs_along_free(i, choice.method):
+            return _BANK_CONFLICT_PENALTY if along_sum else 0.0
+        if along_sum or self.product.compute in HALVES or choice.method == "ieee":
+            return 0.0
+        if choice.method == "tf32" and self.gpu.shared_operands:
+            return _TF32_TRANSPOSE_PENALTY
+        return _SPLIT3_TRANSPOSE_PENALTY if i == 1 and choice.method == "split3" else _TRANSPOSE_PENALTY
 
     def store_seconds(self, orders: Orders, choice: Choice) -> float:
         """What short runs of stores add, or the relay that avoids them. A run that ends inside a 32-byte
@@ -175,10 +199,10 @@ class _Model:
         tile = fitted(PLANES.tile, 4, 4, "planes", gpu)
         if tile is None or min(self.m, self.n, self.k) < 128:
             return
-        packed = [2 * self.packed_bytes(i, "float16") for i in (0, 1)]
+        packed = [2 * self.packed_bytes(i, "float16", "split3") for i in (0, 1)]
         seconds = compute_seconds(PLANES._replace(tile=tile), self.blocks(tile), self.k, gpu)
         seconds = hypot(seconds, self.memory_seconds) + 3 * LAUNCH_SECONDS
-        seconds += sum(self.pass_seconds(2 * self.bytes[i] + packed[i], "float16") for i in (0, 1))
+        seconds += sum(_pass_seconds(2 * self.bytes[i] + packed[i]) for i in (0, 1))
         guard = 16 * self.batch * (self.m + self.n) + 4 * self.blocks(tile)
         for relay in (False, True):
             if sum(packed) + guard + self.bytes[2] * relay <= self.scratch:

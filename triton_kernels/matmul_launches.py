@@ -3,17 +3,18 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..planner.contraction import ALIGNMENT, dense_strides
 from ..planner.dtypes import accumulator, itemsize
 from .choice import Choice
 from .gpu import Gpu
 from .launch import Launch, Pointer, Type, Variable, View, variable
-from .matmul_layout import Free, access, orders_for
-from .product import Product, Side
-from .summing import combine, zero_padding
-from .transposing import Twist, transpose
+from .matmul_layout import Free, access, orders_for, packs_along_free, rows_pass_through_registers, skew_for
+from .packing import pack, scan_rows
+from .product import Product
+from .summing import combine
+from .transposing import transpose
 from .views import (
-    PADDING,
+    NEGATE_IMAGINARY,
+    NEGATE_ODD_ROWS,
     PAIR_OUT,
     SHARE,
     Builder,
@@ -21,6 +22,7 @@ from .views import (
     Part,
     Tensor,
     ceil_div,
+    modes_of,
     pointer,
     runs,
     scalar_type,
@@ -39,10 +41,13 @@ class Tiling(NamedTuple):
     batches: Variable | None  # with `shares`, where the sum is split
     shares: Variable | int
     index_type: Type
+    waits: bool = False  # whether each step's product is finished before the next step begins
+    skew: int = 1  # a tile takes every so manyth row: see `skewed_tile` in the kernel
 
 
 class Output(NamedTuple):
     views: tuple[View, ...]  # the target, then what multiplies it
+    pair_axes: tuple[int, ...]  # for each view, the tile's axis that has a complex number's halves, or -1
     shape: tuple[int, ...] | int = 0  # a reshape and a permutation that put a tile in the target's order
     permutation: tuple[int, ...] | int = 0
     mixed: bool = False
@@ -56,26 +61,8 @@ class Planes(NamedTuple):
     end: bool = True
 
 
-class Scan(NamedTuple):
-    rows: int
-    terms: int
-    terms_axis: int
-    steps: Variable
-    index_type: Type
-
-
-def packed_pitch(k: int, dtype: str) -> int:
-    """Packed rows are padded with zeros to whole 16-byte loads."""
-    width = ALIGNMENT // itemsize(dtype)
-    return ceil_div(k, width) * width
-
-
 def lower(builder: Builder, product: Product, choice: Choice, gpu: Gpu) -> None:
     _Lowering(builder, product.swapped() if choice.swap else product, choice, gpu).run()
-
-
-def _modes(order: Order) -> list[int]:
-    return [part.mode for part in order]
 
 
 class _Lowering:
@@ -85,7 +72,9 @@ class _Lowering:
         self.sides = product.rows, product.columns
         self.free = self.orders.m.loaded, self.orders.n.loaded
         self.k = size_of(self.orders.k)
-        self.tiles = [ceil_div(size_of(order), side) for order, side in zip(self.free, choice.tile)]
+        self.skew = skew_for(product, choice, self.orders)
+        rows, columns = map(size_of, self.free)
+        self.tiles = self.skew * ceil_div(rows, self.skew * choice.tile.m), ceil_div(columns, choice.tile.n)
         self.blocks = size_of(self.orders.batch) * self.tiles[0] * self.tiles[1] * choice.shares
         self.addressed: list[Tensor] = []
 
@@ -99,7 +88,7 @@ class _Lowering:
         elif choice.relay:
             groups = [orders.n.stored, orders.m.stored][:: -1 if PAIR_OUT in product.rows.free else 1]
             target = builder.dense(
-                target.dtype, [*_modes(groups[0]), *_modes(groups[1]), *_modes(orders.batch)]
+                target.dtype, [*modes_of(groups[0]), *modes_of(groups[1]), *modes_of(orders.batch)]
             )
         if choice.kernel == "planes":
             flags = pointer(builder.scratch("int32", {}, self.blocks))
@@ -127,10 +116,14 @@ class _Lowering:
         )
 
     def matmul(self, sides: Sequence[View], target: Tensor, flags: Pointer | None, name: str) -> None:
-        a, b = ((sides[i], *(self.matrix(x, i) for x in self.sides[i].factors)) for i in (0, 1))
+        a, b = ((sides[i], *(self.in_place(x, i) for x in self.sides[i].factors)) for i in (0, 1))
         output, method, compute = self.output(target), self.choice.method, scalar_type(self.product.compute)
         unmixed = self.output(target, reordered=False) if output.mixed and method == "split3" else None
-        self.add("matmul.matmul", name, (a, b, output, unmixed, self.tiling(), flags, method, compute))
+        waits = self.gpu.capability == 90 and rows_pass_through_registers(
+            self.product, self.choice, self.orders
+        )
+        tiling = self.tiling()._replace(waits=waits, skew=self.skew)
+        self.add("matmul.matmul", name, (a, b, output, unmixed, tiling, flags, method, compute))
 
     def tiling(self, copies: int = 1) -> Tiling:
         tile, shares, orders = self.choice.tile, self.choice.shares, self.orders
@@ -145,86 +138,82 @@ class _Lowering:
             self.builder.index_type(self.addressed, [orders.batch, orders.k, *self.free], copies),
         )
 
-    def tiled(self, tensor: Tensor, batch: Order, orders: Sequence[Order], unmasked: Sequence[int]) -> View:
+    def tiled(
+        self,
+        tensor: Tensor,
+        batch: Order,
+        orders: Sequence[Order],
+        unmasked: Sequence[int] = (),
+        clamped: Sequence[int] = (),
+    ) -> View:
         """Triton puts a warp along the axis that it can prove contiguous, or else along the last. Where it
         can prove nothing and the first is the contiguous one, the tile moves transposed."""
         self.addressed.append(tensor)
         found = access(tensor, batch, orders, (2, 2))
-        unproven = found.vector_bytes == itemsize(tensor.dtype) and len(runs(tensor, orders[0])) > 1
+        narrow = found.vector_bytes == itemsize(tensor.dtype)
+        unproven = narrow and len(runs(tensor, orders[0])) > 1
+        if narrow and found.fast is not None:  # clamping single elements would hide that they are contiguous
+            clamped = [axis for axis in clamped if axis != 1 + found.fast]
         steps = [min((abs(s) for _, s in runs(tensor, x)[:1] if s), default=1 << 63) for x in orders]
         flipped = steps[0] < steps[1] and (found.fast is None or unproven)
-        return view(tensor, [batch, *orders], [0, *unmasked])._replace(flipped=flipped)
+        return view(tensor, [batch, *orders], [0, *unmasked], clamped)._replace(flipped=flipped)
 
-    def matrix(self, tensor: Tensor, i: int, k: Order | None = None) -> View:
-        """An operand's tiles: M x K for the rows' side, K x N for the columns'."""
-        k = k or self.orders.k
-        even = size_of(k) % self.choice.tile.k == 0
-        return self.tiled(tensor, self.orders.batch, [self.free[i], k][:: -1 if i else 1], [2 - i] * even)
+    def matrix(self, tensor: Tensor, i: int, free: Order, k: Order) -> View:
+        """An operand's tiles: M x K for the rows' side, K x N for the columns'.
+
+        Rows and columns past the end give outputs that are never stored, so they are clamped: masks would
+        hold registers through the whole sum. Terms past the end must be 0.
+        """
+        orders, free_axis, k_axis = ([free, k], 1, 2) if i == 0 else ([k, free], 2, 1)
+        whole_steps = size_of(k) % self.choice.tile.k == 0
+        return self.tiled(tensor, self.orders.batch, orders, [k_axis] if whole_steps else [], [free_axis])
+
+    def in_place(self, tensor: Tensor, i: int) -> View:
+        return self.matrix(tensor, i, self.free[i], self.orders.k)
 
     def direct(self, i: int) -> View:
         side = self.sides[i]
-        made = side.twisted(self.matrix(side.addressed, i), summed_first=bool(i))
+        made = side.twisted(self.in_place(side.addressed, i), summed_first=bool(i))
         return made._replace(pointer=pointer(side.tensor)) if side.crossed else made
 
     def packed(self, i: int) -> View:
-        return self.pack(i, self.product.compute, None)[0]
-
-    def pack(self, i: int, dtype: str, peaks: Tensor | None) -> tuple[View, int]:
-        """Rewrite an operand as batch, free, summed; with `peaks`, as two planes of the returned size."""
-        builder, side, orders = self.builder, self.sides[i], self.orders
-        pitch, outer = packed_pitch(self.k, dtype), [*self.free[i], *orders.batch]
-        rows, planes = size_of(outer), 2 if peaks else 1
-        strides = dense_strides(builder.extents, _modes(orders.k))
-        strides |= {mode: s * pitch for mode, s in dense_strides(builder.extents, _modes(outer)).items()}
-        packed = builder.scratch(dtype, strides, planes * rows * pitch)
-        modes = [mode for mode in strides if not (side.crossed and mode == PAIR_OUT)]
-        layers = peaks and (peaks, rows * pitch)
-        transpose(
-            builder, side.tensor, packed, modes, _twists(side), pitch * side.crossed, layers, name="pack"
-        )
-        if pitch > self.k:
-            zero_padding(builder, packed, planes * rows, self.k, pitch, self.gpu)
-        builder.extents[PADDING] = pitch
-        flat = packed._replace(strides={PADDING: 1} | {mode: strides[mode] for mode in _modes(outer)})
-        return self.matrix(flat, i, [Part(PADDING, pitch)]), rows * pitch
+        free, k, batch, dtype = self.free[i], self.orders.k, self.orders.batch, self.product.compute
+        if packs_along_free(i, self.choice.method):
+            packed = pack(self.builder, self.sides[i], free, [*k, *batch], dtype, self.gpu)
+            return self.matrix(packed.tensor, i, packed.row, k)
+        packed = pack(self.builder, self.sides[i], k, [*free, *batch], dtype, self.gpu)
+        return self.matrix(packed.tensor, i, free, packed.row)
 
     def planes(self, i: int) -> Planes:
-        builder, source = self.builder, self.sides[i].tensor
-        crossed = self.sides[i].crossed  # both rows of a block hold the same magnitudes
-        modes = [mode for mode in (*self.sides[i].free, *self.product.batch) if not (crossed and mode < 0)]
-        rows = builder.order(source.fastest_first(modes))
-        terms = builder.order(source.fastest_first(self.product.summed))
-        known = builder.dense("int32", _modes(rows), copies=4)._replace(alignment=4)
-        along_terms = source.fastest_first(_modes([*rows, *terms]))
-        fast = next(mode for mode in along_terms if mode >= 0) in self.product.summed
-        height, width = (4, 1024) if fast and self.k >= 1024 else (16, 256)
-        index = builder.index_type([source], [rows, terms])
-        arguments = (
-            view(source, [rows, terms]),
-            view(known, [rows]),
-            variable(size_of(rows)),
-            Scan(height, width, int(fast), variable(ceil_div(self.k, width)), index),
+        free, k, batch = self.free[i], self.orders.k, self.orders.batch
+        facts = scan_rows(self.builder, self.sides[i], batch, k)
+        packed = pack(self.builder, self.sides[i], k, [*free, *batch], "float16", self.gpu, facts)
+        return Planes(
+            self.matrix(packed.tensor, i, free, packed.row),
+            variable(packed.plane_pitch, 8),
+            view(facts, [batch, free], unmasked=[0], clamped=[1]),
+            variable(size_of(self.builder.order(facts.strides))),
         )
-        grid = ceil_div(size_of(rows), height), 1
-        builder.add(Launch("planes.scan_rows", f"scan_rows_{height}x{width}", grid, arguments, 8))
-        halves, pitch = self.pack(i, "float16", known)
-        known_view = view(known, [self.orders.batch, self.free[i]], unmasked=[0])
-        return Planes(halves, variable(pitch, 8), known_view, variable(size_of(rows)))
 
     def output(self, target: Tensor, reordered: bool = True) -> Output:
         orders, tile = self.orders, self.choice.tile
         batch = [*orders.batch, Part(SHARE, self.choice.shares)]
         stored = [orders.m.stored, orders.n.stored] if reordered else list(self.free)
-        views = tuple(self.tiled(x, batch, stored, []) for x in (target, *self.product.factors))
+        pair_axis = 0 if PAIR_OUT in self.product.rows.free else 1
+        views, pair_axes = [self.tiled(target, batch, stored)], [-1]
+        for tensor, conjugate in self.product.factors:
+            signs = (NEGATE_ODD_ROWS, NEGATE_IMAGINARY)[pair_axis] if conjugate else 0
+            views.append(self.tiled(tensor, batch, stored)._replace(signs=signs))
+            pair_axes.append(pair_axis if PAIR_OUT in tensor.strides else -1)
         if stored == list(self.free):
-            return Output(views)
+            return Output(tuple(views), tuple(pair_axes))
         shape: list[int] = []
         permutation: list[int] = []
         for free, side in zip((orders.m, orders.n), tile):
             digits, order = _digits(free, side)
             permutation += [len(shape) + i for i in order]
             shape += digits
-        return Output(views, tuple(shape), tuple(permutation), mixed=True)
+        return Output(tuple(views), tuple(pair_axes), tuple(shape), tuple(permutation), mixed=True)
 
 
 def _digits(free: Free, side: int) -> tuple[list[int], list[int]]:
@@ -232,10 +221,3 @@ def _digits(free: Free, side: int) -> tuple[list[int], list[int]]:
     loaded, stored = (list(reversed(order[: free.mixed])) for order in (free.loaded, free.stored))
     digits = [side // size_of(loaded), *(part.extent for part in loaded)]
     return digits, [0, *(1 + loaded.index(part) for part in stored)]
-
-
-def _twists(side: Side) -> list[Twist]:
-    """What writes out the numbers that a side's view would compute."""
-    if side.crossed:
-        return [Twist(bool(d), bool(side.signs >> 2 * d & 1), bool(side.signs >> 2 * d & 2)) for d in (0, 1)]
-    return [Twist(negate_second=True)] * bool(side.signs)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..planner.contraction import Contraction
 from ..planner.dtypes import is_complex
 from .launch import View
-from .views import PAIR, PAIR_OUT, Builder, Tensor, scalars, size_of
+from .views import NEGATE_ODD_ROWS, PAIR, PAIR_OUT, Builder, Tensor, scalars, size_of
 
 
 class Side(NamedTuple):
@@ -25,6 +25,10 @@ class Side(NamedTuple):
     def is_plain(self) -> bool:
         return not (self.signs or self.crossed)
 
+    def is_computed(self, compute: str, packed: bool) -> bool:
+        """Whether a tile is cast, signed, crossed or scaled as it loads. Packing does all but the last."""
+        return bool(self.factors) or not (packed or (self.is_plain and self.tensor.dtype == compute))
+
     @property
     def addressed(self) -> Tensor:
         """A crossed view picks a number's half itself, so PAIR adds nothing to the address."""
@@ -38,11 +42,18 @@ class Side(NamedTuple):
         return view._replace(signs=signs, crossed=self.crossed)
 
 
+class Factor(NamedTuple):
+    """What multiplies the output as it is stored."""
+
+    tensor: Tensor
+    conjugate: bool
+
+
 class Product(NamedTuple):
     rows: Side
     columns: Side
     output: Tensor
-    factors: tuple[Tensor, ...]  # what multiplies the output as it is stored
+    factors: tuple[Factor, ...]
     batch: tuple[int, ...]
     summed: tuple[int, ...]
     compute: str
@@ -59,8 +70,8 @@ class Product(NamedTuple):
 def product_of(contraction: Contraction) -> Product | None:
     """None where the step's factors or dtypes have no place in a product."""
     operands, output = contraction.operands, contraction.output
-    paired = [is_complex(x.dtype) for x in operands]
-    if contraction.addend or is_complex(output.dtype) != any(paired) or (any(paired) and len(operands) > 2):
+    paired = [is_complex(x.dtype) for x in operands[:2]]
+    if contraction.addend or is_complex(output.dtype) != any(paired):
         return None
     batch, left, right, summed = contraction.groups
     sides = [Side(scalars(operands[0], 0), left), Side(scalars(operands[1], 1), right)]
@@ -72,17 +83,17 @@ def product_of(contraction: Contraction) -> Product | None:
         summed = (PAIR, *summed)
     elif any(paired):  # against a real operand, the halves are one more free mode
         i = paired.index(True)
-        free, signs = (PAIR_OUT, *sides[i].free), 0b1100 * operands[i].conjugate
+        free, signs = (PAIR_OUT, *sides[i].free), NEGATE_ODD_ROWS * operands[i].conjugate
         sides[i] = Side(scalars(operands[i], i, PAIR_OUT), free, signs=signs)
 
     on_output = []
     for slot, operand in enumerate(operands[2:], 2):
-        factor = scalars(operand, slot)
+        factor = scalars(operand, slot, PAIR_OUT)
         if not set(factor.strides) & set(summed):
-            on_output.append(factor)
+            on_output.append(Factor(factor, operand.conjugate))
             continue
         fits = [i for i in (0, 1) if not set(factor.strides) & set(sides[1 - i].free)]
-        if not fits:
+        if not fits or any(paired):
             return None
         i = min(fits, key=lambda i: contraction.bytes_of(operands[i]))
         sides[i] = sides[i]._replace(factors=(*sides[i].factors, factor))

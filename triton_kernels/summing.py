@@ -8,6 +8,8 @@ from ..planner.dtypes import accumulator, is_exact, itemsize
 from .choice import Choice, Tile
 from .gpu import Gpu
 from .launch import Launch, Type, Variable, variable
+from .product import pinned
+from .transposing import transpose
 from .views import (
     NEGATE_IMAGINARY,
     PADDING,
@@ -27,6 +29,9 @@ from .views import (
 )
 
 _CHAIN = 64  # additions in a row before a float32 partial sum moves to the total
+_SECTOR_BYTES = 32  # the least that a cache moves
+_LEAST_REREADS = 32  # of a packed factor, so that packing adds a few in a hundred to the traffic at most
+_LEAST_PACKED_BYTES = 512 << 10  # a smaller factor stays in L1, and its job is too short for one more launch
 
 
 class Tiling(NamedTuple):
@@ -58,7 +63,7 @@ class Sum(NamedTuple):
 
     def largest(self, builder: Builder) -> Tensor:
         """The factor whose layout matters most."""
-        return max(self.factors, key=lambda x: size_of(builder.order(x.strides)) * itemsize(x.dtype))
+        return max(self.factors, key=lambda x: _bytes_of(builder, x))
 
     def terms_are_fast(self, builder: Builder) -> bool:
         fastest = self.largest(builder).fastest_first([*self.outputs, *self.terms])[:1]
@@ -96,13 +101,42 @@ def choices(contraction: Contraction, gpu: Gpu, scratch: int) -> list[Choice]:
     m, _, k, _, _ = default
     shapes = [(m, k), (m * 4, k // 4), (m // 4, k * 4), (m // 4, k), (m, k // 4), (m * 2, k)]
     share_bytes = outputs * itemsize(accumulator(contraction.compute)) * (1 + (PAIR in work.target.strides))
+    rewritten = _worth_packing(builder, work, scratch)
+    scratch -= _bytes_of(builder, rewritten) if rewritten else 0
     found = []
     for m, k in dict.fromkeys((max(m, 1), max(k, 1)) for m, k in shapes):
         tiles, steps = ceil_div(outputs, m), ceil_div(terms, k)
         # About eight blocks for each multiprocessor, each long enough to pay for the second launch.
         shares = min(8 * gpu.multiprocessors // tiles, steps // 8, scratch // share_bytes)
-        found.append(Choice("multiply_sum", default._replace(m=m, k=k), max(1, shares)))
+        found.append(
+            Choice("multiply_sum", default._replace(m=m, k=k), max(1, shares), pack=(False, bool(rewritten)))
+        )
     return found
+
+
+def _bytes_of(builder: Builder, tensor: Tensor) -> int:
+    return size_of(builder.order(tensor.strides)) * itemsize(tensor.dtype)
+
+
+def _worth_packing(builder: Builder, work: Sum, scratch: int) -> Tensor | None:
+    """A small second factor that every block would read again, a sector for each element."""
+    if len(work.factors) < 2:
+        return None
+    large, small = work.factors[:2]
+    fastest = large.fastest_first([*work.outputs, *work.terms])[:1]
+    scattered = any(abs(small.stride(mode)) * itemsize(small.dtype) >= _SECTOR_BYTES for mode in fastest)
+    size = _bytes_of(builder, small)
+    pays = _LEAST_PACKED_BYTES <= size <= min(scratch, _bytes_of(builder, large) / _LEAST_REREADS)
+    return small if scattered and pays else None
+
+
+def _with_second_packed(builder: Builder, work: Sum) -> Sum:
+    """The second factor rewritten in the first's order."""
+    large, small, *others = work.factors
+    modes = pinned(large.fastest_first(small.strides))
+    packed = builder.dense(small.dtype, modes)
+    transpose(builder, small, packed, modes, name="pack")
+    return work._replace(factors=[large, packed, *others])
 
 
 def _tile(builder: Builder, work: Sum, gpu: Gpu) -> Tile:
@@ -128,6 +162,8 @@ def _tile(builder: Builder, work: Sum, gpu: Gpu) -> Tile:
 
 def lower(builder: Builder, contraction: Contraction, choice: Choice, gpu: Gpu) -> None:
     work = _sum_of(builder, contraction)
+    if choice.pack[1]:
+        work = _with_second_packed(builder, work)
     if choice.shares == 1:
         return _launch(builder, work, choice.tile)
     builder.extents[SHARE] = choice.shares

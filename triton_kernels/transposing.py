@@ -7,9 +7,23 @@ from ..planner.contraction import Contraction
 from ..planner.dtypes import is_complex, itemsize
 from .choice import Choice, Tile
 from .launch import Launch, Mode, Type, Variable, View, variable
-from .views import PAIR, PAIR_OUT, Builder, Order, Tensor, ceil_div, power_of_two, scalars, size_of, view
+from .views import (
+    PAIR,
+    PAIR_OUT,
+    Builder,
+    Order,
+    Part,
+    Tensor,
+    ceil_div,
+    power_of_two,
+    scalars,
+    size_of,
+    view,
+)
 
 _RUN = 32  # elements that a tile should hold contiguously on each side
+_LONG_AXIS = 256  # an axis takes more modes until it is this long, and so wastes little of its last tile
+_Y, _X, _Z = 1, 2, 3  # places in `Axes`
 _BITS = {1: "int8", 2: "int16", 4: "int32", 8: "int64"}
 
 
@@ -29,6 +43,7 @@ class Tiling(NamedTuple):
     tiles_x: Variable | int
     tiles_z: Variable | int
     index_type: Type
+    narrow_loads: bool  # whether a thread loads several times for each of its stores
 
 
 class Planes(NamedTuple):
@@ -40,7 +55,9 @@ class Planes(NamedTuple):
 def choices(contraction: Contraction) -> list[Choice]:
     """The default first."""
     source, target, modes, twists = _sides(contraction)
-    _, *groups = _groups(Builder(contraction), source, target, modes, bool(twists))
+    builder = Builder(contraction)
+    axes = _axes(builder, source, target, modes, bool(twists), None)
+    groups = [builder.order(side) for side in (axes.y, axes.x, axes.z)]
     shapes = ((1, 8), (1, 4), (0.25, 4), (0.5, 4), (2, 8))
     return [Choice("transpose", _tile(groups, source, scale, warps)) for scale, warps in shapes]
 
@@ -59,14 +76,27 @@ def _sides(contraction: Contraction) -> tuple[Tensor, Tensor, list[int], list[Tw
     return scalars(operand, 0), scalars(output, 1), modes, twists
 
 
-def _groups(
-    builder: Builder, source: Tensor, target: Tensor, modes: Sequence[int], paired: bool
-) -> tuple[Order, Order, Order, Order]:
-    """Split modes into the rest, y, x and z.
+class Axes(NamedTuple):
+    """The modes along each side of a tile, and the rest, of which a block has one index."""
 
-    x holds modes that are fast in the source, y those that are fast in the target, and z those that are
-    fast in both. A twist needs z to be the halves of a number and no more.
-    """
+    rest: list[int]
+    y: list[int]  # fast in the target
+    x: list[int]  # fast in the source
+    z: list[int]  # fast in both
+    padded: int | None = None  # which of the four ends the target's row, so that it can write the padding
+
+
+class Row(NamedTuple):
+    """The fastest modes of a packed target, and the scalars from one such row to the next."""
+
+    modes: list[int]
+    pitch: int
+
+
+def _axes(
+    builder: Builder, source: Tensor, target: Tensor, modes: Sequence[int], paired: bool, row: Row | None
+) -> Axes:
+    """A twist needs z to be the halves of a number and no more, which `paired` asks for."""
 
     def leading(start: list[int], others: list[int], wanted: int) -> list[int]:
         found = start[:]
@@ -78,15 +108,36 @@ def _groups(
 
     by_source, by_target = source.fastest_first(modes), target.fastest_first(modes)
     read, written = leading([], by_source, _RUN), leading([], by_target, _RUN)
+    if row and row.pitch > size_of(builder.order(row.modes)):
+        written = [mode for mode in written if mode in row.modes]  # a run of stores ends at the padding
     z = [mode for mode in read if (mode in (PAIR, PAIR_OUT) if paired else mode in written)]
     x = [mode for mode in read if mode not in z]
     y = [mode for mode in written if mode not in z + x]
-    # Longer axes waste less of their last tile.
-    if x:
-        x = leading(x, [mode for mode in by_source if mode not in z + x + y], 256)
-    y = leading(y, [mode for mode in by_target if mode not in z + x + y], 256)
-    rest = [mode for mode in by_target if mode not in z + x + y]
-    return builder.order(rest), builder.order(y), builder.order(x), builder.order(z)
+    axes = Axes([], y, x, z)
+    if row:
+        axes = _with_whole_row(builder, axes, row, paired)
+
+    def unused(order: list[int]) -> list[int]:
+        return [mode for mode in order if mode not in axes.y + axes.x + axes.z]
+
+    if axes.x and axes.padded != _X:
+        axes = axes._replace(x=leading(axes.x, unused(by_source), _LONG_AXIS))
+    if axes.padded != _Y:
+        axes = axes._replace(y=leading(axes.y, unused(by_target), _LONG_AXIS))
+    return axes._replace(rest=unused(by_target))
+
+
+def _with_whole_row(builder: Builder, axes: Axes, row: Row, paired: bool) -> Axes:
+    """Let one axis, after what z has of it, run along all of the target's row. Its stores are then wide
+    and include the padding. No axis can where the source is fastest along a slow mode of the row."""
+    for number in (_Y, _X) if paired else (_Y, _X, _Z):
+        own = (axes.y, axes.x, axes.z)[number - _Y]
+        below = [] if number == _Z else [mode for mode in axes.z if mode in row.modes]
+        held, missing = row.modes[: len(below + own)], row.modes[len(below + own) :]
+        free = not set(missing) & set(axes.y + axes.x + axes.z)
+        if own and below + own == held and free and row.pitch % size_of(builder.order(below)) == 0:
+            return axes._replace(**{Axes._fields[number]: own + missing}, padded=number)
+    return axes
 
 
 def _tile(groups: Sequence[Order], source: Tensor, scale: float = 1, warps: int = 8) -> Tile:
@@ -119,29 +170,38 @@ def transpose(
     planes: tuple[Tensor, int] | None = None,
     tile: Tile | None = None,
     name: str = "transpose",
-) -> None:
+    row: Row | None = None,
+) -> bool:
     """Copy `source` to `target`: once for each twist, if any, `twist_pitch` scalars apart.
 
-    `planes` has the rows' peak exponents and the distance between two planes of float16.
+    `planes` has the rows' peak exponents and the distance between two planes of float16. Returns
+    whether the launch also writes zeros from the end of the target's `row` to its pitch.
     """
     name = f"{name}_{source.dtype}"
     if source.dtype == target.dtype and not twists:  # move bits, so that no NaN is touched
         source, target = (x._replace(dtype=_BITS[itemsize(x.dtype)]) for x in (source, target))
-    orders = _groups(builder, source, target, modes, bool(twists))
-    tile = tile or _tile(orders[1:], source)
-    tiles = [ceil_div(size_of(order), side) for order, side in zip(orders[1:], tile)]
+    axes = _axes(builder, source, target, modes, bool(twists), row)
+    orders = [builder.order(side) for side in (axes.rest, axes.y, axes.x, axes.z)]
+    stored = list(orders)
+    if row and axes.padded:  # the source's axis ends sooner, and so gives zeros for the padding
+        first = orders[axes.padded][0].mode
+        stored[axes.padded] = [Part(first, row.pitch // target.stride(first))]
+    tile = tile or _tile(stored[1:], source)
+    tiles = [ceil_div(size_of(order), side) for order, side in zip(stored[1:], tile)]
     tiles_x, tiles_z = (
         variable(count) if size_of(order) >= 32 or count > 1 else 1
-        for count, order in zip(tiles[1:], orders[2:])
+        for count, order in zip(tiles[1:], stored[2:])
     )
     index = builder.index_type([source, target], orders, copies=2 if planes else 1)
-    written = view(target, orders, unmasked=[0])
+    written = view(target, stored, unmasked=[0])
     fastest = target.fastest_first(part.mode for part in (*orders[2], *orders[1]))[:1]
     width = written.pointer.multiple // itemsize(target.dtype)
+    read = view(source, orders, unmasked=[0])
+    narrow_loads = width > 2 * (read.pointer.multiple // itemsize(source.dtype))
     arguments = (
-        view(source, orders, unmasked=[0]),
+        read,
         written._replace(flipped=bool(orders[2]) and fastest != [orders[2][0].mode]),
-        Tiling(tile.m, tile.n, tile.k, variable(tiles[0]), tiles_x, tiles_z, index),
+        Tiling(tile.m, tile.n, tile.k, variable(tiles[0]), tiles_x, tiles_z, index, narrow_loads),
         tuple(twists) or (Twist(),),
         variable(twist_pitch, width) if twist_pitch else 0,
         planes and Planes(_broadcast(view(planes[0], orders, unmasked=[0])), variable(planes[1], width)),
@@ -149,3 +209,4 @@ def transpose(
     grid = size_of(orders[0]) * tiles[0] * tiles[1] * tiles[2]
     name = f"{name}_{tile.m}x{tile.n}x{tile.k}"
     builder.add(Launch("transpose.transpose", name, (grid, 1), arguments, tile.warps))
+    return axes.padded is not None

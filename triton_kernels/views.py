@@ -1,6 +1,6 @@
 """Tensors as the kernels address them: each group of modes flattened into one index."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from math import gcd, prod
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ SHARE = -3  # the partial results of a split sum
 PADDING = -4
 
 NEGATE_IMAGINARY = 0b1010  # `View.signs` that conjugate, when the last index is PAIR
+NEGATE_ODD_ROWS = 0b1100  # the same, when it is the index before the last
 _INDEX_LIMIT = 2**31 - 2**16  # 32 bits, less room for a tile that reaches past the end
 
 
@@ -54,6 +55,10 @@ def scalars(strided: Strided, slot: int, pair: int = PAIR) -> Tensor:
 
 def size_of(order: Order) -> int:
     return prod([part.extent for part in order])
+
+
+def modes_of(order: Order) -> list[int]:
+    return [part.mode for part in order]
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -161,27 +166,33 @@ def pointer(tensor: Tensor, width: int = 1) -> Pointer:
     return Pointer(tensor.slot, tensor.offset * size, "*" + DTYPES[tensor.dtype].triton, width * size)
 
 
-def view(tensor: Tensor, orders: Sequence[Order], unmasked: Iterable[int] = ()) -> View:
-    """`unmasked` names the indices that never pass their axis's end."""
+def view(
+    tensor: Tensor, orders: Sequence[Order], unmasked: Collection[int] = (), clamped: Collection[int] = ()
+) -> View:
+    """`unmasked` names the indices that never pass their axis's end, and `clamped` those where it does
+    not matter which elements are loaded past it."""
     axes = [runs(tensor, order) for order in orders]
     fast, width = vector_width(tensor, axes)
-    made = [_axis(axis, width, i == fast) for i, axis in enumerate(axes)]
-    for i in unmasked:
+    made = [_axis(axis, width, i == fast, i in clamped) for i, axis in enumerate(axes)]
+    for i in (*unmasked, *clamped):
         made[i] = made[i]._replace(size=0, masked=False)
     return View(pointer(tensor, width), tuple(made))
 
 
-def _axis(axis: list[tuple[int, int]], width: int, fast: bool) -> Axis:
+def _axis(axis: list[tuple[int, int]], width: int, fast: bool, clamped: bool) -> Axis:
     """Sizes and strides stay variable, so that other sizes of this layout reuse the compiled kernel."""
     size = prod([extent for extent, _ in axis])
     digits: list[tuple[int, Variable | int]] = [
         (extent, stride if stride in (0, 1) else variable(stride, width)) for extent, stride in axis
     ]
-    if fast and len(axis) > 1 and axis[0][0] > width > 1:
-        # A constant lowest digit lets Triton see that each vector is contiguous.
+    # A constant lowest digit lets Triton see that each vector is contiguous, whatever happens above it.
+    hidden = axis[0][0] > width if len(axis) > 1 else clamped
+    if fast and width > 1 and hidden:
         digits[:1] = [(width, 1), (axis[0][0] // width, width)]
-    modes = [_mode(extent, stride, size) for extent, stride in digits[:-1]]
-    return Axis((*modes, Mode(digits[-1][1])), 1 if size == 1 else variable(size, width if fast else 1), True)
+    *lower, (extent, stride) = digits
+    modes = (*(_mode(*digit, size) for digit in lower), Mode(stride, variable(extent) if clamped else 0))
+    end = 1 if size == 1 else variable(size, width if fast else 1)
+    return Axis(modes, end, masked=True, clamped=clamped)
 
 
 def _mode(extent: int, stride: Variable | int, size: int) -> Mode:

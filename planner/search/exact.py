@@ -37,6 +37,12 @@ def exact(problem: Problem) -> Pairs:
                     total += problem.cost(a, b, made) if ceiling == inf else problem.size(a | b)
                     if total < least:
                         least, choice[subset] = total, part
+                if legs[part] != made != legs[rest]:
+                    continue
+                for scaled, factor in ((part, rest), (rest, part)):
+                    total = best[part] + best[rest] + problem.fused_cost(legs[scaled], legs[factor], made)
+                    if choice[scaled] and total < least:  # an operand has no step to fuse into
+                        least, choice[subset] = total, part
         best[subset] = least
         floor[subset] += least
 

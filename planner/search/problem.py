@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from math import inf, log2
 
-from ..cost import BYTES_PER_SECOND, LAUNCH_SECONDS, step_seconds, tensor_core_rate
+from ..cost import BYTES_PER_SECOND, LAUNCH_SECONDS, fused_scaling_seconds, step_seconds, tensor_core_rate
 from ..dtypes import itemsize
 
 # An order, as pairs of nodes. The operands are nodes 0 to n - 1, and each pair makes the next node.
@@ -65,8 +65,15 @@ class Problem:
             cost = step_seconds(batch, size(a) / shared, size(b) / shared, shared / batch, self.dtype)
         return cost if made <= self.size_limit else cost * min(made / self.size_limit, 2**50)
 
+    def fused_cost(self, made: int, factor: int, result: int) -> float:
+        """The cost of a pair whose first tensor an earlier pair made, if the second only scales it: that
+        earlier step then does both. Otherwise inf."""
+        if self.minimize != "time" or made != result or factor & ~result:
+            return inf
+        return fused_scaling_seconds(self.size(factor), self.dtype)
+
     def least_cost(self, operand: int) -> float:
-        """A pair costs at least the sum of this over its two operands."""
+        """A pair that is not fused costs at least the sum of this over its two operands."""
         if self.minimize != "time":
             return self.size(operand) / 2
         return self.size(operand) * itemsize(self.dtype) / BYTES_PER_SECOND + LAUNCH_SECONDS / 2
@@ -83,8 +90,11 @@ class Problem:
 
     def score(self, pairs: Pairs) -> tuple[float, float]:
         """The objective's value for a whole order, then the multiply-adds to break ties."""
-        legs = self.legs(pairs)
-        costs = [self.cost(legs[a], legs[b], made) for (a, b), made in zip(pairs, legs[len(self.leaves) :])]
+        legs, leaves = self.legs(pairs), len(self.leaves)
+        costs = []
+        for (a, b), made in zip(pairs, legs[leaves:]):
+            fused = [self.fused_cost(legs[x], legs[y], made) for x, y in ((a, b), (b, a)) if x >= leaves]
+            costs.append(min([self.cost(legs[a], legs[b], made), *fused]))
         total = max(costs, default=0) if self.minimize == "size" else sum(costs)
         return total, sum(self.size(legs[a] | legs[b]) for a, b in pairs)
 

@@ -12,7 +12,8 @@ from triton_einsum.triton_kernels.kernels.worker import build
 from triton_einsum.triton_kernels.launch import Pointer
 from triton_einsum.triton_kernels.lowering import candidates, choose, schedule
 
-from ..support import steps_of
+from ..support import steps_of, suite
+from .sass import Listing
 
 SQUARE = "ij,jk->ik", [(4096, 4096)] * 2
 WIDE_LOAD, WIDE_STORE, ASYNC_LOAD = r"LDG\.E\.128", r"STG\.E\.128", r"LDGSTS\.E\S*\.128"
@@ -23,6 +24,8 @@ FAMILIES = {
     "float16": (*SQUARE, "float16", "matmul", ["{mma}", ASYNC_LOAD, WIDE_STORE]),
     "float64": (*SQUARE, "float64", "matmul", ["DMMA", ASYNC_LOAD, WIDE_STORE]),
     "odd float32 planes": ("ij,jk->ik", [(4095, 4095)] * 2, "float32", "planes", ["{mma}", ASYNC_LOAD]),
+    "odd float16 pack": ("ij,kj->ik", [(4095, 4095)] * 2, "float16", "pack", [WIDE_STORE]),
+    "odd float16": ("ij,jk->ik", [(4095, 4095)] * 2, "float16", "matmul", ["{mma}", ASYNC_LOAD, WIDE_STORE]),
     "split float32": (
         "lki,kjl->ji",
         [(384, 376, 384), (376, 376, 384)],
@@ -39,7 +42,7 @@ FAMILIES = {
     ),
     "batch-last complex": (
         "bix,iox->box",
-        [(64, 128, 1024), (128, 128, 1024)],
+        [(256, 256, 256), (256, 256, 256)],
         "complex64",
         "matmul",
         ["{mma}", ASYNC_LOAD],
@@ -110,6 +113,20 @@ def test_family(family, target):
 def test_other_gpus(target, dtype, precision):
     (step,), gpu = steps_of(*SQUARE, dtype), described(target)
     assert compiled(step, choose(step, gpu, precision, step.scratch_limit), gpu)
+
+
+@pytest.mark.skipif(triton_release() >= (3, 8), reason="split3 is slower there whatever its registers")
+@pytest.mark.parametrize(
+    ("cases", "name"),
+    [("tccg", "ccsd_01"), ("tccg", "ccsd_02"), ("tccg", "ccsd_03"), ("applied", "proj_out")],
+)
+def test_split3_does_not_spill_in_its_main_loop(cases, name):
+    (case,) = (x for x in suite(cases) if x["name"] == name)
+    (step,), gpu = steps_of(case["equation"], case["shapes"]), described("sm_90")
+    choice = choose(step, gpu, "full", step.scratch_limit)
+    (launch,) = (x for x in schedule(step, choice, gpu).launches if x.name.startswith("matmul"))
+    loop = Listing(build(launch, gpu.capability, listings=False).cubin).main_loop()
+    assert choice.method == "split3" and not [x for x in loop if x.startswith(("LDL", "STL"))]
 
 
 def test_tma():

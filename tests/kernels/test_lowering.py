@@ -65,12 +65,33 @@ def test_the_planners_times_are_near_the_measured():
         ("radio_correlate", "complex64", {"kernel": "planes", "rounds": 2}),
         ("gate2_q28_far", "complex64", {"kernel": "apply"}),
         ("batched_3x3", "float64", {"kernel": "multiply_sum"}),
+        ("fno_3d", "complex64", {"kernel": "lanes"}),
+        ("df_j_rho", "float64", {"kernel": "multiply_sum", "pack": (False, True)}),
         ("ttc_00", "float32", {"tile": (64, 64, 1, 8, 1)}),
     ],
 )
 def test_hard_cases_get_their_remedy(name, dtype, wanted):
     choice, _ = default(SUITES[name]["equation"], SUITES[name]["shapes"], dtype)
     assert {key: getattr(choice, key) for key in wanted} == wanted
+
+
+def contiguous_axes(equation, gpu, precision):
+    """For the left and the right operand of a large float32 product, as the matmul loads them."""
+    (step,) = steps_of(equation, [(4096, 4096)] * 2)
+    launch = schedule(
+        step, choose(step, DESCRIBED[gpu], precision, step.scratch_limit), DESCRIBED[gpu]
+    ).launches[-1]
+    return [
+        next(name for name, axis in zip(names, views[0].axes[1:]) if axis.modes[0].stride == 1)
+        for names, views in zip(("mk", "kn"), launch.arguments)
+    ]
+
+
+@pytest.mark.parametrize("equation", ["ik,kj->ij", "ik,jk->ij", "ki,kj->ij", "ki,jk->ij"])
+def test_each_float32_method_gets_the_layout_that_it_needs(equation):
+    assert contiguous_axes(equation, "sm_90", "fast") == ["k", "k"]
+    for graphics_card in ("sm_86", "sm_89", "sm_120"):
+        assert contiguous_axes(equation, graphics_card, "full")[1] == "n"
 
 
 def test_broadcast_batches_and_transposed_operands_cost_no_copy():

@@ -7,11 +7,11 @@ import opt_einsum
 import pytest
 
 from triton_einsum import EinsumError
-from triton_einsum.planner.cost import step_seconds
+from triton_einsum.planner.cost import fused_scaling_seconds, step_seconds
 from triton_einsum.planner.path import from_path, to_path
 from triton_einsum.planner.plan import Options, make_plan
 
-from ..support import NETWORKS, name_of, network
+from ..support import NETWORKS, name_of, network, steps_of
 
 
 def every_path(count):
@@ -29,12 +29,18 @@ def cost_of(bound, path, minimize):
 
     live, output, costs = [set(term) - {None} for term in bound.terms], set(bound.output), []
     live = [term & output.union(*live[:i], *live[i + 1 :]) for i, term in enumerate(live)]
+    made = [False] * len(live)
     for i, j in path:
         b, a = live.pop(j), live.pop(i)
+        b_was_made, a_was_made = made.pop(j), made.pop(i)
         live.append((a | b) & output.union(*live))
+        made.append(True)
         seconds = step_seconds(
             size(a & b & live[-1]), size(a - b), size(b - a), size(a & b - live[-1]), "float32"
         )
+        for was_made, scaled, factor in ((a_was_made, a, b), (b_was_made, b, a)):
+            if was_made and factor <= scaled == live[-1]:
+                seconds = min(seconds, fused_scaling_seconds(size(factor), "float32"))
         costs.append({"flops": size(a | b), "size": size(live[-1]), "time": seconds}[minimize])
     return max(costs[:-1]) if minimize == "size" else sum(costs)
 
@@ -49,6 +55,13 @@ def test_exact_search_equals_brute_force(seed, minimize):
     bound = network(f"{','.join(terms)}->{output}", [[extent[x] for x in term] for term in terms])
     best = min(cost_of(bound, path, minimize) for path in every_path(len(terms)))
     assert cost_of(bound, make_plan(bound, Options(minimize)).path, minimize) == pytest.approx(best)
+
+
+def test_a_scaling_waits_for_the_step_that_can_take_it():
+    """Scaling the small operand first would spread it over `r`, to the size of the result."""
+    shapes = [(20000, 2, 2), (16, 20000, 64), (16, 64, 2, 2), (20000, 2, 2)]
+    small, last = steps_of("rij,srf,sfjk,rkl->srfil", shapes, "complex128")
+    assert len(last.operands) == 3 and small.traffic < last.traffic / 100
 
 
 def ratio_to_best(case, **options):

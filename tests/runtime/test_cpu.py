@@ -9,7 +9,7 @@ from triton_einsum.planner.dtypes import DTYPES
 from triton_einsum.runtime import cpu, cpu_sums
 from triton_einsum.runtime.dtypes import numpy_dtype, promote
 
-from ..kernels.test_choices import PAIRS, random_product
+from ..gpu.products import PAIRS, random_product
 from ..support import CASES, assert_case, assert_einsum, name_of, random_einsum, run_on, samples
 
 

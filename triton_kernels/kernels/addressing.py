@@ -5,37 +5,41 @@ import triton.language as tl
 
 
 @triton.jit
-def offsets(index: tl.tensor, modes: tl.tuple) -> tl.tensor:
+def offsets(index: tl.tensor, modes: tl.tuple, CLAMPED: tl.constexpr) -> tl.tensor:
     total = index * 0
     for i in tl.static_range(len(modes) - 1):
+        # Indices are never negative, and a signed division would spend instructions on that case.
+        unsigned = index.to(tl.uint64 if index.dtype.is_int64() else tl.uint32)
         if modes[i].constant:
-            above = index // modes[i].extent
-            digit = index % modes[i].extent
+            above = (unsigned // modes[i].extent).to(index.dtype)
+            digit = (unsigned % modes[i].extent).to(index.dtype)
         else:
-            wide = index.to(tl.uint32).to(tl.uint64) * modes[i].magic.to(tl.uint64)
+            wide = unsigned.to(tl.uint64) * modes[i].magic.to(tl.uint64)
             above = (wide >> modes[i].shift.to(tl.uint64)).to(index.dtype)
             digit = index - above * modes[i].extent
         total += digit * modes[i].stride
         index = above
+    if CLAMPED:
+        index = tl.minimum(index, modes[len(modes) - 1].extent - 1)
     return total + index * modes[len(modes) - 1].stride
 
 
 @triton.jit
 def locate(view: tl.tuple, indices: tl.tuple, shift: tl.tensor) -> tl.tuple:
     """Pointers, and which of them are inside the tensor. The indices broadcast against each other."""
-    pointers = view.pointer + shift
+    offset = shift  # the pointer joins last, so that what a loop keeps in registers is mostly 32 bits wide
     inside = tl.full((), 1, tl.int1)
     for i in tl.static_range(len(indices)):
         if view.axes[i].used:
-            pointers += offsets(indices[i], view.axes[i].modes)
+            offset += offsets(indices[i], view.axes[i].modes, view.axes[i].clamped)
             if view.axes[i].masked:
                 inside &= indices[i] < view.axes[i].size
-    return pointers, inside
+    return view.pointer + offset, inside
 
 
 @triton.jit
 def fetch(view: tl.tuple, indices: tl.tuple, shift: tl.tensor) -> tl.tensor:
-    """Elements past the end are 0."""
+    """Elements past the end of a masked axis are 0."""
     pointers, inside = locate(view, indices, shift)
     if view.signs != 0 or view.crossed:
         first = indices[len(indices) - 2] & 1
@@ -54,6 +58,34 @@ def fetch(view: tl.tuple, indices: tl.tuple, shift: tl.tensor) -> tl.tensor:
 def put(view: tl.tuple, indices: tl.tuple, shift: tl.tensor, values: tl.tensor) -> None:
     pointers, inside = locate(view, indices, shift)
     tl.store(pointers, values.to(view.pointer.dtype.element_ty), inside)
+
+
+@triton.jit
+def with_halves(indices: tl.tuple) -> tl.tuple:
+    """The indices of a matrix of complex numbers, and after them that of each number's two halves."""
+    widened = (indices[0][:, :, None],)
+    for i in tl.static_range(1, len(indices)):
+        widened = widened + (indices[i][:, :, None],)  # noqa: RUF005 - Triton has no starred items
+    return widened + (tl.arange(0, 2)[None, None, :],)  # noqa: RUF005
+
+
+@triton.jit
+def fetch_numbers(view: tl.tuple, indices: tl.tuple, ACCUMULATOR: tl.constexpr) -> tl.tuple:
+    """Real and imaginary halves. A view of complex numbers has one more axis than there are indices."""
+    if len(view.axes) > len(indices):
+        real, imaginary = tl.split(fetch(view, with_halves(indices), 0).to(ACCUMULATOR))
+    else:
+        real = fetch(view, indices, 0).to(ACCUMULATOR)
+        imaginary = tl.zeros_like(real)
+    return real, imaginary
+
+
+@triton.jit
+def put_numbers(view: tl.tuple, indices: tl.tuple, real: tl.tensor, imaginary: tl.tensor) -> None:
+    if len(view.axes) > len(indices):
+        put(view, with_halves(indices), 0, tl.join(real, imaginary))
+    else:
+        put(view, indices, 0, real)
 
 
 @triton.jit

@@ -27,21 +27,21 @@ def unstack(tile: tl.tensor) -> tl.tuple:
 def products(
     columns: tl.tuple,
     small: tl.tuple,
-    batch: tl.tensor,
+    matrix: tl.tensor,
     FIRST: tl.constexpr,
     STEP: tl.constexpr,
     RUN: tl.constexpr,
 ) -> tl.tensor:
-    """The result's columns FIRST, FIRST + STEP and so on, RUN of them, as a matrix."""
+    """The result's columns FIRST, FIRST + STEP and so on, RUN of them. `matrix` says which small one."""
     if RUN == 1:
         total = tl.zeros_like(columns[0])
         for k in tl.static_range(len(columns)):
-            entry = fetch(small, (batch, tl.full((), k, batch.dtype), tl.full((), FIRST, batch.dtype)), 0)
+            entry = fetch(small, (matrix, tl.full((), k, matrix.dtype), tl.full((), FIRST, matrix.dtype)), 0)
             total += columns[k] * entry.to(total.dtype)
         tile = total[:, None]
     else:
-        even = products(columns, small, batch, FIRST, 2 * STEP, RUN // 2)
-        odd = products(columns, small, batch, FIRST + STEP, 2 * STEP, RUN // 2)
+        even = products(columns, small, matrix, FIRST, 2 * STEP, RUN // 2)
+        odd = products(columns, small, matrix, FIRST + STEP, 2 * STEP, RUN // 2)
         tile = tl.reshape(tl.join(even, odd), (columns[0].shape[0], RUN))
     return tile
 
@@ -51,7 +51,9 @@ def apply(
     large: tl.tuple, small: tl.tuple, target: tl.tuple, tiling: tl.tuple, COMPUTE: tl.constexpr
 ) -> None:
     batch = (tl.program_id(0) // tiling.tiles_m).to(tiling.index_type)
-    m = span(tl.program_id(0) % tiling.tiles_m, tiling.m, tiling.index_type)[:, None]
+    rows = span(tl.program_id(0) % tiling.tiles_m, tiling.m, tiling.index_type)
+    m = rows[:, None]
+    matrix = rows if tiling.folded else batch
     for run in tl.static_range(tiling.k // tiling.k_run):
         k = span(run, tiling.k_run, tiling.index_type)[None, :]
         loaded = unstack(fetch(large, (batch, m, k), 0).to(COMPUTE))
@@ -61,4 +63,4 @@ def apply(
             columns = columns + loaded
     for run in tl.static_range(tiling.n // tiling.n_run):
         n = span(run, tiling.n_run, tiling.index_type)[None, :]
-        put(target, (batch, m, n), 0, products(columns, small, batch, run * tiling.n_run, 1, tiling.n_run))
+        put(target, (batch, m, n), 0, products(columns, small, matrix, run * tiling.n_run, 1, tiling.n_run))

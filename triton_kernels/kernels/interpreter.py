@@ -47,6 +47,7 @@ def interpret(launch: Launch, addresses: Sequence[int]) -> None:
             scope.set_attr(builder, "cast_impl", _cast)
             scope.set_attr(builder, "create_fp_to_fp", _cast)
             scope.set_attr(builder, "create_dot", _dot)
+            scope.set_attr(tl, "inline_asm_elementwise", _move)
             builder.set_grid_dim(*launch.grid, 1)
             for x, y in np.ndindex(launch.grid):
                 builder.set_grid_idx(x, y, 0)
@@ -74,6 +75,12 @@ def _cast(handle: Any, target: Any, rounding: Any = None) -> Any:
     else:
         data = _numbers(handle).astype(interpreter._get_np_dtype(target))
     return interpreter.TensorHandle(data, target.scalar)
+
+
+def _move(assembly: str, constraints: str, arguments: Sequence[Any], *_: Any) -> Any:
+    """The kernels' only assembly is a move."""
+    (value,) = arguments
+    return value
 
 
 def _dot(a: Any, b: Any, total: Any, precision: Any, *_: Any) -> Any:

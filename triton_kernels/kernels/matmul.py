@@ -3,12 +3,13 @@
 import triton
 import triton.language as tl
 
-from .addressing import fetch_tile, put, span
+from .addressing import fetch_tile, locate, put, span
 
 # TF32 drops the low bits of a subnormal. Lifting both operands by 2**23 makes every float32, and what is
 # left of it after its high part, a normal number. What overflows instead is done again in plain float32.
 LIFT = tl.constexpr(2.0**23)
 BAND = tl.constexpr(8)  # rows of tiles that run together, so that they share their operands in L2
+WIDE_BYTES = tl.constexpr(16)  # in the widest store
 
 
 @triton.jit
@@ -23,6 +24,37 @@ def place(block: tl.tensor, tiling: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
+def skewed_tile(
+    target: tl.tuple, batch: tl.tensor, row: tl.tensor, column: tl.tensor, tiling: tl.tuple
+) -> tl.tuple:
+    """A tile's rows and columns, and the first column, chosen so that each row starts on a wide store.
+
+    Where the output's rows have an odd length, only every `skew`th is aligned alike. A tile takes such rows,
+    and starts as many columns late as aligns them. The last tile wraps round to the columns left out.
+    """
+    m = span(row // tiling.skew, tiling.m, tiling.index_type) * tiling.skew + row % tiling.skew
+    start, _ = locate(target, (batch, (row % tiling.skew).to(batch.dtype), batch * 0), 0)
+    late = (-start.to(tl.int64) // (WIDE_BYTES // tiling.skew) & (tiling.skew - 1)).to(tiling.index_type)
+    n = span(column, tiling.n, tiling.index_type) + late
+    covered = tl.cast(tiling.tiles_n, tiling.index_type) * tiling.n
+    return m, tl.where(n < covered, n, n - covered), tl.cast(column, tiling.index_type) * tiling.n + late
+
+
+@triton.jit
+def store_skewed(target: tl.tuple, batch: tl.tensor, m: tl.tensor, first: tl.tensor, tile: tl.tensor) -> None:
+    """A tile of `skewed_tile` whose columns are all inside the output."""
+    starts, inside = locate(target, (batch, m, first), 0)
+    pointers = tl.multiple_of(starts[:, None] + tl.arange(0, tile.shape[1])[None, :], (1, WIDE_BYTES))
+    tl.store(pointers, tile.to(target.pointer.dtype.element_ty), inside[:, None])
+
+
+@triton.jit
+def finished(total: tl.tensor) -> tl.tensor:
+    """The same numbers, once the tensor cores have made them: to Triton, this is a use that must wait."""
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [total], total.dtype, True, 1)
+
+
+@triton.jit
 def operand_tile(
     views: tl.tuple, batch: tl.tensor, rows: tl.tensor, columns: tl.tensor, COMPUTE: tl.constexpr
 ) -> tl.tensor:
@@ -33,11 +65,25 @@ def operand_tile(
 
 
 @triton.jit
+def complex_product(first: tl.tensor, second: tl.tensor) -> tl.tensor:
+    """Element by element, of matrices whose neighbouring columns are the halves of a number."""
+    a, b = tl.split(tl.reshape(first, (first.shape[0], first.shape[1] // 2, 2)))
+    c, d = tl.split(tl.reshape(second, (first.shape[0], first.shape[1] // 2, 2)))
+    return tl.reshape(tl.join(a * c - b * d, a * d + b * c), first.shape)
+
+
+@triton.jit
 def store_tile(output: tl.tuple, batch: tl.tensor, m: tl.tensor, n: tl.tensor, tile: tl.tensor) -> None:
     if output.mixed:
         tile = tl.reshape(tl.permute(tl.reshape(tile, output.shape), output.permutation), tile.shape)
     for i in tl.static_range(1, len(output.views)):
-        tile *= fetch_tile(output.views[i], batch, m, n, 0).to(tile.dtype)
+        factor = fetch_tile(output.views[i], batch, m, n, 0).to(tile.dtype)
+        if output.pair_axes[i] == 0:
+            tile = tl.trans(complex_product(tl.trans(tile), tl.trans(factor)))
+        elif output.pair_axes[i] == 1:
+            tile = complex_product(tile, factor)
+        else:
+            tile *= factor
     if output.views[0].flipped:
         put(output.views[0], (batch, m[None, :], n[:, None]), 0, tl.trans(tile))
     else:
@@ -106,8 +152,11 @@ def matmul(
             return
     slab, row, column = place(tl.program_id(0), tiling)
     slab = slab.to(tiling.index_type)
-    m = span(row, tiling.m, tiling.index_type)
-    n = span(column, tiling.n, tiling.index_type)
+    if tiling.skew == 1:
+        m = span(row, tiling.m, tiling.index_type)
+        n = span(column, tiling.n, tiling.index_type)
+    else:
+        m, n, first = skewed_tile(output.views[0], slab, row, column, tiling)
     if tiling.batches is None:
         batch = slab
         share = 0
@@ -131,6 +180,8 @@ def matmul(
             total = tl.dot(x, y, total, out_dtype=total.dtype)
         else:
             total = tl.dot(x, y, total, input_precision=METHOD)
+        if tiling.waits:
+            total = finished(total)
 
     if METHOD == "split3":
         total *= 1 / (LIFT * LIFT)
@@ -138,5 +189,9 @@ def matmul(
             store_tile(output, slab, m, n, total)
         else:  # splitting turns inf into NaN
             repair(a, b, output if unmixed is None else unmixed, tiling, slab, batch, share, row, column)
+    elif tiling.skew == 1:
+        store_tile(output, slab, m, n, total)
+    elif first + tiling.n <= output.views[0].axes[2].size:
+        store_skewed(output.views[0], slab, m, first, total)
     else:
         store_tile(output, slab, m, n, total)

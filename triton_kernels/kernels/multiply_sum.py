@@ -3,18 +3,7 @@
 import triton
 import triton.language as tl
 
-from .addressing import along, fetch, put, span
-
-
-@triton.jit
-def fetch_numbers(view: tl.tuple, first: tl.tensor, second: tl.tensor, ACCUMULATOR: tl.constexpr) -> tl.tuple:
-    if len(view.axes) == 3:
-        indices = (first[:, :, None], second[:, :, None], tl.arange(0, 2)[None, None, :])
-        real, imaginary = tl.split(fetch(view, indices, 0).to(ACCUMULATOR))
-    else:
-        real = fetch(view, (first, second), 0).to(ACCUMULATOR)
-        imaginary = tl.zeros_like(real)
-    return real, imaginary
+from .addressing import along, fetch_numbers, put_numbers, span
 
 
 @triton.jit
@@ -28,9 +17,9 @@ def add_terms(
     arithmetic: tl.tuple,
 ) -> tl.tuple:
     r = along(span(step, tiling.terms, tiling.index_type), tiling.terms_axis)
-    x, y = fetch_numbers(factors[0], o, r, arithmetic.accumulator)
+    x, y = fetch_numbers(factors[0], (o, r), arithmetic.accumulator)
     for i in tl.static_range(1, len(factors)):
-        u, v = fetch_numbers(factors[i], o, r, arithmetic.accumulator)
+        u, v = fetch_numbers(factors[i], (o, r), arithmetic.accumulator)
         if arithmetic.complex:
             x, y = x * u - y * v, x * v + y * u
         else:
@@ -75,11 +64,7 @@ def multiply_sum(
     where = outputs[None, :]
     slab = tl.zeros((1, 1), tiling.index_type) + share
     if addend is not None:
-        u, v = fetch_numbers(addend, where, slab, arithmetic.accumulator)
+        u, v = fetch_numbers(addend, (where, slab), arithmetic.accumulator)
         real += u
         imaginary += v
-    if arithmetic.complex:
-        indices = (where[:, :, None], slab[:, :, None], tl.arange(0, 2)[None, None, :])
-        put(target, indices, 0, tl.join(real, imaginary))
-    else:
-        put(target, (where, slab), 0, real)
+    put_numbers(target, (where, slab), real, imaginary)

@@ -1,5 +1,6 @@
 """A `Launch` to what Triton compiles. Both launchers compile through here, so they run the same code."""
 
+import re
 from importlib import import_module
 from typing import Any
 
@@ -43,4 +44,18 @@ def compile_launch(launch: Launch, capability: int) -> Any:
     # Where Triton stages a tile depends on its version and on details that the tile rule cannot foresee.
     if kernel.metadata.shared > launch.shared_bytes and launch.stages > 1:
         return compile_launch(launch._replace(stages=launch.stages - 1), capability)
+    # The lowering foresees the known cases. This catches any other, since the result would be wrong.
+    if leaves_registers_in_flight(kernel.asm["ptx"]) and launch.stages > 1:
+        return compile_launch(launch._replace(stages=1), capability)
     return kernel
+
+
+def leaves_registers_in_flight(ptx: str) -> bool:
+    """Whether a `wgmma` takes its left operand from registers, and a wait lets some run on.
+
+    ptxas before 13.3 can then fill those registers for the next step while they are still being read:
+    https://github.com/triton-lang/triton/issues/9433.
+    """
+    from_registers = re.search(r"wgmma\.mma_async[^{;]*\{[^}]*\},\s*\{", ptx)
+    partial_wait = re.search(r"wgmma\.wait_group\.sync\.aligned [1-9]", ptx)
+    return bool(from_registers and partial_wait)

@@ -55,7 +55,12 @@ def transpose(
     rest = (block // tiling.tiles_x).to(tiling.index_type)
 
     indices = (rest, y[:, None, None], x[None, :, None], z[None, None, :])
-    loaded = fetch(source, indices, 0)
+    if tiling.narrow_loads:
+        # A load of the stores' shape would get their wide runs for each thread, and so not be coalesced.
+        reshaped = (rest, y[None, :, None, None], x[None, None, :, None], z[None, None, None, :])
+        loaded = tl.reshape(fetch(source, reshaped, 0), (tiling.y, tiling.x, tiling.z))
+    else:
+        loaded = fetch(source, indices, 0)
     for i in tl.static_range(len(twists)):
         values = twisted(loaded, twists[i])
         shift = tl.cast(twist_pitch, tiling.index_type) * i

@@ -1,0 +1,137 @@
+"""The ways of running a step that only certain sizes and layouts bring about."""
+
+import random
+from functools import partial
+
+import numpy as np
+import pytest
+
+from triton_einsum.triton_kernels.choice import Choice, Tile
+
+from ..support import assert_einsum, assert_with_some_conjugated, samples, steps_of
+from .products import PAIRS
+
+BOTH = True, True
+
+
+def launched_names(gpu):
+    return [launch.name.partition("_")[0] for launch in gpu.launched]
+
+
+def tiling_of(launch):
+    return next(x for x in launch.arguments if hasattr(x, "index_type"))
+
+
+@pytest.mark.parametrize(
+    ("equation", "shapes"),
+    [
+        ("ij,jk->ik", [(511, 19), (19, 127)]),
+        ("ij,jk->ik", [(512, 19), (19, 128 + 2)]),
+        ("bji,bkj->bik", [(3, 24, 509), (3, 97, 24)]),
+    ],
+)
+def test_rows_of_odd_length_are_stored_from_skewed_tiles(gpu, equation, shapes):
+    arrays, choice = samples(shapes, "bfloat16"), Choice("matmul", Tile(64, 32, 32, 4), pack=BOTH)
+    assert_einsum(gpu.einsum(equation, arrays, choice), equation, arrays)
+    assert tiling_of(gpu.launched[-1]).skew == 8
+
+
+@pytest.mark.parametrize(
+    ("equation", "shapes", "dtype", "names"),
+    [
+        ("ij,jk->ik", [(70, 45), (45, 33)], "float16", ["pack", "pack", "matmul"]),
+        ("iab,akb->ik", [(70, 3, 5), (3, 33, 5)], "float64", ["pack", "pack", "pad", "matmul"]),
+        ("ijc,jkc->ikc", [(20, 37, 40), (37, 20, 40)], "complex64", ["pack", "pack", "matmul"]),
+        ("iab,kba->ik", [(20, 35, 37), (20, 37, 35)], "float32", ["pack", "pack", "pad", "matmul"]),
+    ],
+)
+def test_a_pack_writes_its_own_padding_where_it_can(gpu, equation, shapes, dtype, names):
+    arrays, choice = samples(shapes, dtype), Choice("matmul", Tile(64, 32, 32, 4), pack=BOTH)
+    assert_einsum(gpu.einsum(equation, arrays, choice), equation, arrays)
+    assert launched_names(gpu) == names
+
+
+@pytest.mark.parametrize(
+    "dtypes", [("float32",) * 2, ("complex64",) * 2, ("float32", "complex64"), ("int16", "float32")]
+)
+def test_columns_packed_for_plain_multiply_adds(gpu, dtypes):
+    choice = Choice("matmul", Tile(32, 32, 16, 4, 2), method="ieee", pack=(False, True))
+    arrays = samples([(2, 50, 37), (3, 2, 7, 37)], dtypes)
+    for seed in range(2):
+        assert_with_some_conjugated(
+            random.Random(seed), partial(gpu.einsum, choice=choice), "bij,kblj->bikl", arrays
+        )
+
+
+@pytest.mark.parametrize("dtypes", PAIRS, ids="-".join)
+def test_lanes(gpu, dtypes):
+    rng, narrow = (
+        random.Random(str(dtypes)),
+        all(x.startswith(("float16", "bf", "int", "float32")) for x in dtypes),
+    )
+    choice = Choice("lanes", Tile(16, 2, 64 if narrow else 32, 2))
+    equation, shapes = rng.choice(
+        [
+            ("oix,bix->box", [(19, 5, 70), (3, 5, 70)]),
+            ("yiopx,ibyx->pybox", [(2, 7, 5, 3, 18), (7, 3, 2, 18)]),
+        ]
+    )
+    assert_with_some_conjugated(rng, partial(gpu.einsum, choice=choice), equation, samples(shapes, dtypes))
+    assert gpu.kernels() == {"lanes"}
+
+
+def test_a_spectral_layer_needs_one_launch(gpu):
+    equation, arrays = "bixy,ioxy->boxy", samples([(8, 16, 30, 30), (16, 20, 30, 30)], "complex64")
+    assert_einsum(gpu.einsum(equation, arrays), equation, arrays)
+    assert launched_names(gpu) == ["lanes"]
+
+
+@pytest.mark.parametrize(
+    ("equation", "shapes", "dtypes"),
+    [
+        ("eri,xre->xei", [(41, 3, 35), (3, 3, 41)], ["float64"] * 2),
+        ("bji,bpi->bpj", [(30, 2, 2), (30, 20, 2)], ["complex64"] * 2),
+        ("abpi,baij->abpj", [(3, 5, 100, 4), (5, 3, 4, 3)], ["bfloat16"] * 2),
+    ],
+)
+def test_tiny_matrices_that_change_every_few_rows(gpu, equation, shapes, dtypes):
+    assert_with_some_conjugated(random.Random(1), gpu.einsum, equation, samples(shapes, dtypes))
+    assert gpu.kernels() == {"apply"} and tiling_of(gpu.launched[0]).folded
+
+
+@pytest.mark.parametrize("swap", [False, True])
+@pytest.mark.parametrize(
+    "dtypes",
+    [("complex64",) * 3, ("complex128", "float64", "complex128"), ("complex64", "complex64", "float32")],
+    ids="-".join,
+)
+def test_a_complex_product_is_scaled_as_it_is_stored(gpu, dtypes, swap):
+    equation, shapes = "ik,kj,ji->ij", [(40, 70), (70, 50), (50, 40)]
+    arrays = samples(shapes, dtypes)
+    arrays[0][3, 5] = 1e36  # split3 overflows on this, and repairs its tile
+    (step,) = steps_of(equation, shapes, dtypes)
+    choice, conjugate = (
+        Choice("matmul", Tile(64, 32, 32, 4), swap=swap),
+        [2] if "complex" in dtypes[2] else [],
+    )
+    got = gpu.einsum(equation, arrays, choice, conjugate=conjugate)
+    assert_einsum(got, equation, [*arrays[:2], np.conj(arrays[2])])
+    assert len(step.operands) == 3 and launched_names(gpu) == ["matmul"]
+
+
+@pytest.mark.parametrize("dtypes", [("float64",) * 2, ("float32", "complex64")])
+def test_a_scattered_factor_of_a_sum_is_packed(gpu, dtypes):
+    choice = Choice("multiply_sum", Tile(4, 1, 64, 4), 2, pack=(False, True))
+    equation, arrays = "pij,ji->p", samples([(9, 20, 30), (30, 20)], dtypes)
+    got = gpu.einsum(equation, arrays, choice, conjugate=[1] if dtypes[1] == "complex64" else [])
+    assert_einsum(got, equation, [arrays[0], arrays[1].conj()])
+    assert launched_names(gpu) == ["pack", "multiply", "combine"]
+
+
+def test_rows_that_are_cast_as_they_load(gpu):
+    arrays, choice = (
+        samples([(70, 320), (320, 40)], ["int8", "float16"]),
+        Choice("matmul", Tile(64, 32, 64, 4, 3)),
+    )
+    assert_einsum(gpu.einsum("ij,jk->ik", arrays, choice), "ij,jk->ik", arrays)
+    assert tiling_of(gpu.launched[0]).waits == (gpu.described.capability == 90)
