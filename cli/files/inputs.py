@@ -12,27 +12,14 @@ from ...planner.text import shorten
 from ...runtime.arrays import MemoryArray, Source
 from ...runtime.file_array import FileArray
 from ..errors import reading
+from .containers import ZIP_STARTS, kind_of
 from .names import STANDARD, Name, parse_index, resolve
-from .npy import MAGIC, MAGIC_BYTES, read_exactly, read_header, read_stream
+from .npy import MAGIC_BYTES, read_exactly, read_header, read_stream
 from .workspace import Workspace
 
 if TYPE_CHECKING:
     from .library_array import LibraryArray
     from .npz import Archive
-
-SUFFIXES = {".npz": "npz", ".h5": "hdf5", ".hdf5": "hdf5", ".safetensors": "safetensors"}
-_MAGIC = {b"PK": "npz", b"\x89HDF": "hdf5"}
-
-
-def _container(magic: bytes, path: str) -> str | None:
-    """The format of a file that holds several arrays."""
-    if not magic or magic.startswith(MAGIC):
-        return None
-    by_suffix = SUFFIXES.get(os.path.splitext(path)[1].lower())
-    return next(
-        (kind for start, kind in _MAGIC.items() if magic.startswith(start)),
-        None if by_suffix == "npz" else by_suffix,
-    )
 
 
 def _file(path: str) -> IO[bytes]:
@@ -44,7 +31,7 @@ def container_at(path: str) -> str | None:
     if not os.path.isfile(path):
         return None
     with _file(path) as file:
-        return _container(file.read(MAGIC_BYTES), path)
+        return kind_of(file, path)
 
 
 def _which_member(file: str, member: str | None, members: list[str]) -> EinsumError:
@@ -91,7 +78,7 @@ class Inputs(ExitStack):
             return self._from_stream(name, shown)
         with _file(name.path) as file:
             magic, status, path = file.read(MAGIC_BYTES), os.fstat(file.fileno()), os.path.abspath(name.path)
-            kind = _container(magic, name.path)
+            kind = kind_of(file, name.path)
             if kind is None:
                 header = read_header(file, magic, shown)
                 header.require(status.st_size - file.tell())
@@ -118,7 +105,7 @@ class Inputs(ExitStack):
         if stream.isatty():
             raise EinsumError(f"{shown} is a terminal; pipe a .npy array into it, or name a file")
         magic = read_exactly(stream, MAGIC_BYTES)
-        if _container(magic, "") != "npz":
+        if not magic.startswith(ZIP_STARTS):
             return read_stream(stream, read_header(stream, magic, shown), self._workspace)
         path = self._workspace.path()
         with open(path, "wb") as file:

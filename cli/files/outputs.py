@@ -16,7 +16,8 @@ from ...planner.stage import Box
 from ...runtime.arrays import Bytes, Sink, copy
 from ...runtime.file_array import FileArray, npy_header
 from ...runtime.folders import locked, replacing
-from .inputs import SUFFIXES, container_at
+from .containers import SUFFIXES
+from .inputs import container_at
 from .names import STANDARD, readings
 from .workspace import Workspace
 
@@ -76,7 +77,7 @@ def _parts(name: str) -> tuple[str, str, str]:
     """The path, and for a member its format and name. A file that exists is known by its content."""
     for path, member, block in readings(name):
         if block is None and name != STANDARD and not is_stream(path) and os.path.isfile(path):
-            kind = container_at(path) if member or SUFFIXES.get(os.path.splitext(path)[1].lower()) else None
+            kind = container_at(path)
             if kind and member:
                 return path, kind, member
             if kind:
