@@ -13,14 +13,15 @@ from typing import IO, Any
 
 from ..planner.errors import EinsumError
 from ..planner.network import Network
+from ..runtime.arrays import files_of
 from ..runtime.device import Device, Transfer, wait
 from ..runtime.execute import Executable
 from ..runtime.input_cache import InputCache
 from ..runtime.monitor import Monitor
 from . import batch_jobs
 from .errors import describe, reading
-from .files.inputs import Inputs
-from .files.names import STANDARD, readings
+from .files.inputs import Inputs, container_at
+from .files.names import STANDARD, readings, resolve
 from .files.outputs import Destination
 from .files.workspace import Workspace
 from .job import open_job, plan_for
@@ -89,11 +90,7 @@ class Pipeline:
 
     def _launch(self, line: batch_jobs.Line, started: _Started) -> None:
         request, stack = line.request, started.commit
-        # An earlier job's output is read, or added to, only once it is there.
-        if writing := {x.output for x in list(self._unfinished.values()) if x.output}:
-            names = [*request.inputs, request.add or "", line.output]
-            if any(os.path.realpath(x.path) in writing for name in names for x in readings(name)):
-                self._finishing.join()
+        self._wait_for_files([*request.inputs, *filter(None, [request.add])], line.output)
         destination = Destination(line.output)
         if (
             destination.stream
@@ -112,6 +109,15 @@ class Pipeline:
         started.transfer = executable.start(
             job.sources, sink, Monitor(), workspace.spill, load=self._inputs.load
         )
+
+    def _wait_for_files(self, inputs: list[str], output: str) -> None:
+        """An earlier job's output is read, or added to, only once it is there."""
+        writing = {x.output for x in list(self._unfinished.values()) if x.output}
+        if not writing:
+            return
+        named = (os.path.realpath(x.path) for name in (*inputs, output) for x in readings(name))
+        if not writing.isdisjoint(named) or any(map(_leads_elsewhere, inputs)):
+            self._finishing.join()
 
     def _make_room(self, executable: Executable) -> None:
         """Small jobs share the memory with each other and with kept inputs. A large one has it alone."""
@@ -137,6 +143,18 @@ class Pipeline:
             except OSError as error:  # nobody hears the replies any more
                 self._unheard = error
             self._finishing.task_done()
+
+
+def _leads_elsewhere(text: str) -> bool:
+    """Whether an input needs files other than the one that it names, as a link or an index does."""
+    name = resolve(text)
+    if name is None or container_at(name.path) in (None, "npz"):
+        return False
+    try:
+        with Workspace() as workspace, Inputs(workspace, headers_only=True) as inputs:
+            return list(files_of(inputs.open(text))) != [os.path.abspath(name.path)]
+    except EinsumError:
+        return True  # what it lacks may be on its way
 
 
 def _nameless(network: Network) -> Network:

@@ -1,5 +1,6 @@
 """Where a device's data comes from and goes to, a block at a time."""
 
+import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from itertools import product
 from math import prod
@@ -20,6 +21,9 @@ PIECE_BYTES = 4 << 20
 
 
 class Source(Protocol):
+    """One that is read from a file also has its `path` and `status`, and may have `linked`: the path and
+    status of each other file that it needs. One in compressed chunks has `tiles`."""
+
     @property
     def operand(self) -> Operand: ...
 
@@ -40,6 +44,12 @@ class Sink(Protocol):
         """Whether it takes blocks only one after another, from the start, as a pipe does."""
 
     def write(self, box: Box, raw: Bytes) -> None: ...
+
+
+def files_of(source: object) -> dict[str, os.stat_result | None]:
+    """Every file that a source or a sink needs, each with its status if it is an input."""
+    path = getattr(source, "path", None)
+    return {path: getattr(source, "status", None), **dict(getattr(source, "linked", ()))} if path else {}
 
 
 def whole(shape: Sequence[int]) -> Box:

@@ -17,6 +17,7 @@ from ..planner.errors import DeviceError, EinsumError
 from ..planner.network import Operand
 from ..planner.plan import Plan
 from . import cluster_tasks as tasks
+from .arrays import files_of
 from .checkpoint import Progress
 from .devices import gpu_count
 from .execute import stages
@@ -141,7 +142,7 @@ class Cluster:
         progress: Callable[[int], Progress] | None,
     ) -> None:
         for number, taken, target in stages(plan, inputs, output, spill):
-            paths = sorted({path for x in (*taken, target) if (path := getattr(x, "path", None))})
+            paths = sorted({path for x in (*taken, target) for path in files_of(x)})
             for worker, found in self._survey(paths).items():
                 if found.unseen:
                     raise tasks.unseen(worker, found.unseen[0])

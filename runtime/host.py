@@ -4,14 +4,18 @@ import os
 import re
 import weakref
 from collections import deque
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ..planner.stage import Box
-from .arrays import Bytes, Sink, Source
-from .device import Buffer, Device
+from .arrays import Bytes, Sink, Source, box_bytes
+from .device import Buffer, Device, Report, Transfer
+
+if TYPE_CHECKING:
+    from .tiles import Tiles
 
 _WORTH_REUSING = 1 << 20
 
@@ -52,6 +56,21 @@ class HostDevice(Device):
         lent = memory[:]
         weakref.finalize(lent, self._idle.append, memory)
         return Buffer(lent.ctypes.data, lent)
+
+    def load(self, source: Source, box: Box, report: Report) -> tuple[Buffer, Transfer]:
+        """Compressed chunks go straight to their places in the block, where dense pieces would cut them."""
+        tiles: Tiles | None = getattr(source, "tiles", None)
+        if tiles is None:
+            return super().load(source, box, report)
+        size = box_bytes(box, source.operand.dtype)
+        buffer = self.allocate(size)
+
+        def move(tile: Box, part: Box) -> None:
+            tiles.read_part(tile, part, box, buffer.owner[:size])
+            report(box_bytes(part, source.operand.dtype))
+
+        # On one thread, since h5py inflates one chunk at a time.
+        return buffer, self._start("read", [deque(partial(move, *x) for x in tiles.parts(box))], size)
 
     def upload(self, source: Source, box: Box, buffer: Buffer, offset: int, size: int, fence: Any) -> None:
         source.read(box, buffer.owner[offset : offset + size])

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Hashable
 
 from ..planner.stage import Box
-from .arrays import Source, box_bytes, whole
+from .arrays import Source, box_bytes, files_of, whole
 from .device import Buffer, Device, Transfer
 
 # A file's time has a coarse grain, so one that is younger could change again and look the same.
@@ -27,7 +27,7 @@ class InputCache:
             self._held -= self._entries.popitem(last=False)[1][2]
 
     def load(self, source: Source, box: Box) -> tuple[Buffer, Transfer]:
-        key, status = source.identity, getattr(source, "status", None)
+        key = source.identity
         complete, size = box == whole(source.operand.shape), box_bytes(box, source.operand.dtype)
         if complete and key in self._entries:
             buffer, transfer, _ = self._entries[key]
@@ -36,13 +36,14 @@ class InputCache:
                 return buffer, []
             self._held -= self._entries.pop(key)[2]
         buffer, transfer = self._device.load(source, box, lambda _: None)
-        if (
-            complete
-            and status
-            and size <= self._room
-            and time.time_ns() - status.st_ctime_ns > _SETTLED_NANOSECONDS
-        ):
+        if complete and size <= self._room and _is_settled(source):
             self._entries[key] = buffer, transfer, size
             self._held += size
             self.resize(self._room)
         return buffer, transfer
+
+
+def _is_settled(source: Source) -> bool:
+    """Whether it is read from files, and any change to one of them would show."""
+    statuses, now = files_of(source).values(), time.time_ns()
+    return bool(statuses) and all(x and now - x.st_ctime_ns > _SETTLED_NANOSECONDS for x in statuses)

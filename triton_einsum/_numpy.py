@@ -14,7 +14,7 @@ from .planner.contraction import alignment_of
 from .planner.errors import EinsumError
 from .planner.network import Operand
 from .planner.stage import Layout
-from .runtime.arrays import Array, MemoryArray
+from .runtime.arrays import Array, Derived, MemoryArray, Source
 from .runtime.device import Buffer, Device
 from .runtime.devices import open_device
 from .runtime.dtypes import dtype_name, numpy_dtype, promote
@@ -35,7 +35,7 @@ def einsum_of_arrays(
         raise EinsumError(f"order is 'C', 'F', 'A' or 'K', not {order!r}")
     if not (out is None or isinstance(out, np.ndarray)):
         raise EinsumError(f"out must be a NumPy array, not {type(out).__name__}")
-    arrays = [np.asarray(x) for x in operands]
+    arrays = [x if _is_dataset(x) else np.asarray(x) for x in operands]
     names = [dtype_name(x.dtype, f"operand {i}") for i, x in enumerate(arrays)]
     if dtype is not None:
         wanted = name_of(dtype)
@@ -46,7 +46,7 @@ def einsum_of_arrays(
         if not np.can_cast(source.replace("bfloat", "float"), target.replace("bfloat", "float"), casting):
             raise EinsumError(f"cannot cast {source} to {target} under casting={casting!r}")
     if casting == "unsafe":
-        arrays = [x.astype(numpy_dtype(wanted), copy=False) for x in arrays]
+        arrays = [_cast(x, wanted) for x in arrays]
 
     result = _compute(equation, arrays, wanted, settings)
     if out is not None:
@@ -54,9 +54,38 @@ def einsum_of_arrays(
             raise EinsumError(f"out has shape {out.shape}, but the result has shape {result.shape}")
         np.copyto(out, result, casting="unsafe")
         return out
-    if result.ndim and (order == "F" or (order == "A" and all(x.flags.f_contiguous for x in arrays))):
+    if result.ndim and (order == "F" or (order == "A" and all(map(_is_fortran, arrays)))):
         return np.asfortranarray(result)
     return result[()] if result.ndim == 0 else result
+
+
+def _is_dataset(operand: Any) -> bool:
+    """Whether it is h5py's, and so is read by blocks."""
+    h5py = sys.modules.get("h5py")
+    return h5py is not None and isinstance(operand, h5py.Dataset) and operand.shape is not None
+
+
+def _is_fortran(array: Any) -> bool:
+    if isinstance(array, np.ndarray):
+        return array.flags.f_contiguous
+    return sum(size > 1 for size in _source(array).operand.shape) <= 1  # a dataset is in C order
+
+
+def _cast(array: Any, dtype: str) -> Array | Source:
+    """A dataset's blocks are cast as they are read."""
+    if isinstance(array, np.ndarray):
+        return array.astype(numpy_dtype(dtype), copy=False)
+    source = _source(array)
+    return source if source.operand.dtype == dtype else Derived(source, dtype, np.asarray)
+
+
+def _source(array: Any) -> Source:
+    """Of a NumPy array, a dataset, or what is a source already."""
+    if _is_dataset(array):
+        from .runtime.dataset_array import DatasetArray
+
+        return DatasetArray(array)
+    return MemoryArray(array) if isinstance(array, np.ndarray) else array
 
 
 def _device(name: str) -> Device:
@@ -65,10 +94,10 @@ def _device(name: str) -> Device:
     return open_device(name or "auto", "torch" if torch and torch.cuda.is_initialized() else "auto").device
 
 
-def _compute(equation: str, arrays: Sequence[Array], dtype: str, settings: Settings) -> Array:
+def _compute(equation: str, arrays: Sequence[Any], dtype: str, settings: Settings) -> Array:
     device = _device(settings[3])
-    if not isinstance(device, HostDevice):
-        sources = [MemoryArray(x) for x in arrays]
+    if not (isinstance(device, HostDevice) and all(isinstance(x, np.ndarray) for x in arrays)):
+        sources = [_source(x) for x in arrays]
         with device.borrowed():
             executable = _executable(equation, tuple(x.operand for x in sources), dtype, settings, device)
             result = np.empty(executable.plan.network.shape, numpy_dtype(dtype))
