@@ -1,6 +1,5 @@
 """`einsum grad`: each gradient is a job of its own."""
 
-import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 
@@ -17,6 +16,7 @@ from ..runtime.execute import Executable
 from ..runtime.file_array import FileArray
 from .files.inputs import Inputs
 from .files.outputs import Destination
+from .files.targets import check_apart
 from .files.workspace import Workspace
 from .job import Job, open_job, plan_for
 from .options import Request
@@ -28,9 +28,7 @@ def write_gradients(
     request: Request, wrt: Sequence[int], outputs: Sequence[str], cotangent: str | None, settings: Settings
 ) -> None:
     destinations = [Destination(name) for name in outputs]
-    places = [(os.path.realpath(x.path), x.member) for x in destinations if not x.stream]
-    if len(set(places)) < len(places):
-        raise EinsumError("two gradients have the same output; give each its own")
+    check_apart(x.target for x in destinations)
     with ExitStack() as stack:
         workspace = stack.enter_context(Workspace(destinations[0].folder if destinations else None))
         inputs = stack.enter_context(Inputs(workspace))

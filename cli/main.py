@@ -11,6 +11,7 @@ import click
 
 from .. import __version__
 from .errors import EXPECTED, describe, exit_code, printable
+from .stopping import run_and_exit
 
 COMMANDS = (
     "run",
@@ -69,10 +70,6 @@ def _misspelling(arguments: list[str]) -> str:
     return f" (did you mean `einsum {close[0]}`?)" if close and close[0] != arguments[0] else ""
 
 
-def _terminate(number: int, _: object) -> NoReturn:
-    raise SystemExit(128 + number)
-
-
 def _run() -> int:
     try:
         code = einsum.main(prog_name="einsum", standalone_mode=False)
@@ -95,13 +92,13 @@ def _run() -> int:
         return exit_code(error)
 
 
-def main() -> NoReturn:
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) == signal.SIG_DFL:  # under nohup it stays ignored
-            signal.signal(number, _terminate)  # so that partial files are removed
-    sys.stdout, sys.stderr = (x or open(os.devnull, "w") for x in (sys.stdout, sys.stderr))  # noqa: SIM115
+def _run_and_flush() -> int:
     code = _run()
     with suppress(OSError):
         sys.stdout.flush()
-    # Taking down the interpreter and the GPU's context in order would take longer than many jobs do.
-    os._exit(code)
+    return code
+
+
+def main() -> NoReturn:
+    sys.stdout, sys.stderr = (x or open(os.devnull, "w") for x in (sys.stdout, sys.stderr))  # noqa: SIM115
+    run_and_exit(_run_and_flush)

@@ -2,9 +2,17 @@
 
 import fcntl
 import os
+import shutil
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+# Each is listed before it is made and until it is gone, so that no interruption can lose track of it.
+_temporaries: set[str] = set()
+_making = threading.RLock()  # reentrant, since a signal's handler may run while it is held
+_ending = False
+_REMOVALS = 3  # another thread may add a file to a folder that is being emptied, but not for long
 
 
 def cache_folder() -> Path:
@@ -20,18 +28,67 @@ def replacing(path: str | Path, durable: bool = False) -> Iterator[str]:
     """
     target = os.path.realpath(path)
     folder, name = os.path.split(target)
-    partial = os.path.join(folder, f".{name[:50]}.{os.urandom(6).hex()}.partial")
+    partial = os.path.join(folder, _temporary_name(f"{name[:50]}."))
+    _temporaries.add(partial)
     try:
         yield partial
-        with suppress(FileNotFoundError):
-            os.chmod(partial, os.stat(target).st_mode)
         if durable:
             sync(partial)
-        os.replace(partial, target)
+        put_in_place(partial, target)
     except BaseException:
-        with suppress(OSError):
-            os.unlink(partial)
+        remove_temporary(partial)
         raise
+    _temporaries.discard(partial)
+
+
+def put_in_place(finished: str, path: str) -> None:
+    """Rename a file to `path` or to what that links to, with the permissions of the file that is there."""
+    target = os.path.realpath(path)
+    with suppress(FileNotFoundError):
+        os.chmod(finished, os.stat(target).st_mode)
+    _require_running()  # or the file may have been removed, and made again in part
+    os.replace(finished, target)
+
+
+def temporary_folder(parent: str | None) -> str:
+    """A new private folder, by default in TMPDIR."""
+    if parent is None:
+        import tempfile
+
+        parent = tempfile.gettempdir()
+    folder = os.path.abspath(os.path.join(parent, _temporary_name("einsum-")))
+    with _making:
+        _require_running()
+        _temporaries.add(folder)
+        os.mkdir(folder, 0o700)
+    return folder
+
+
+def remove_temporary(path: str) -> None:
+    with suppress(OSError):
+        os.unlink(path)
+    for _ in range(_REMOVALS):
+        if os.path.isdir(path):
+            shutil.rmtree(path, ignore_errors=True)
+    _temporaries.discard(path)
+
+
+def remove_temporaries() -> None:
+    """For the end of the process. Threads that still run can put nothing in place afterwards."""
+    global _ending
+    with _making:
+        _ending = True
+    for path in list(_temporaries):
+        remove_temporary(path)
+
+
+def _temporary_name(stem: str) -> str:
+    return f".{stem}{os.urandom(6).hex()}.partial"
+
+
+def _require_running() -> None:
+    if _ending:
+        raise InterruptedError("the command was stopped")
 
 
 @contextmanager

@@ -1,11 +1,13 @@
 import json
-from math import isfinite
+import sys
+from math import isfinite, isnan
 
 import click
 import numpy as np
 
 from ...planner.dtypes import is_exact
 from ...planner.text import show_shape
+from ...runtime.arrays import Array
 from ...runtime.dtypes import limits
 from ...runtime.reference.comparison import compare
 from .. import options
@@ -19,11 +21,24 @@ def _epsilon(dtype: str) -> float:
     return 0.0 if is_exact(dtype) else float(limits(dtype).eps)
 
 
+def _tolerance(_context: click.Context, _option: click.Parameter, value: float | None) -> float | None:
+    if value is not None and isnan(value):  # it passes any range, and no difference is more than it
+        raise click.BadParameter("nan is no tolerance; give a number, 0 or more.")
+    return value
+
+
+def _allowed(wanted: Array, rtol: float, atol: float) -> Array:
+    relative = rtol * np.abs(wanted)
+    return atol + np.where(np.isnan(relative), 0, relative)  # inf * 0 allows nothing
+
+
 @click.command("diff", short_help="Compare two arrays within a tolerance.")
 @click.argument("first", type=options.FILE)
 @click.argument("second", type=options.FILE)
-@click.option("--rtol", type=click.FloatRange(0), help="Tolerance, as a share of SECOND's element.")
-@click.option("--atol", type=click.FloatRange(0), help="Tolerance, absolute.")
+@click.option(
+    "--rtol", type=click.FloatRange(0), callback=_tolerance, help="Tolerance, as a share of SECOND's element."
+)
+@click.option("--atol", type=click.FloatRange(0), callback=_tolerance, help="Tolerance, absolute.")
 @options.json_option
 def command(first: str, second: str, rtol: float | None, atol: float | None, as_json: bool) -> int:
     """Compare FIRST with SECOND, and exit 1 if their shapes differ or any |first - second| is more than
@@ -46,10 +61,10 @@ def command(first: str, second: str, rtol: float | None, atol: float | None, as_
             return FAILED
         if rtol is None and atol is None:
             epsilon, known = max(_epsilon(x.operand.dtype) for x in (a, b)), facts(b)
-            atol = (
-                epsilon * (2 if epsilon > 1e-4 else 16) * max(abs(known["min"] or 0), abs(known["max"] or 0))
-            )
-        found = compare(a, b, lambda _, want: (atol or 0) + (rtol or 0) * np.abs(want))
+            largest = max(abs(known["min"] or 0), abs(known["max"] or 0))
+            largest = min(largest, sys.float_info.max)  # a complex number's magnitude can overflow
+            atol = epsilon * (2 if epsilon > 1e-4 else 16) * largest
+        found = compare(a, b, lambda _, wanted: _allowed(wanted, rtol or 0, atol or 0))
     if as_json:
         fields = {
             "equal": not found.different,

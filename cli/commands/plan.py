@@ -40,8 +40,7 @@ def command(
       einsum plan 'pqrs,pi,qj,rk,sl->ijkl' 400x400x400x400 400x400 400x400 400x400 400x400 --memory-limit 8GiB
       einsum plan 'bij,bjk,kl->bil' a.npy b.npy c.npy --save plan.json
     """
-    if save:
-        check_writable(save)
+    check_writable(save, image)
     if image:
         check_picture(image)
     with job_of_shapes(options.request_from(given)) as job:

@@ -13,6 +13,7 @@ from ...runtime.monitor import Monitor
 from ...runtime.profiler import Profiler
 from .. import options, profile_views, profiling
 from ..files.outputs import check_writable, written
+from ..files.targets import Target, check_apart
 from ..job import plan_for
 from ..pictures import check_picture, save_picture
 from ..precompiling import target_gpu
@@ -53,8 +54,8 @@ def command(**given: Any) -> None:
       einsum profile 'ij,jk->ik' 1024x1024:float16 1024x1024:float16 --emit kernels --plot roofline.png
     """
     request, precision = options.request_from(given), given["precision"]
-    if given["trace"]:
-        check_writable(given["trace"])
+    check_writable(given["trace"], given["plot"])
+    check_apart(Target(given[name]) for name in ("trace", "plot", "emit") if given[name])
     if given["plot"]:
         check_picture(given["plot"])
     with job_of_shapes(request, headers_only=False) as job:

@@ -9,6 +9,7 @@ from ...runtime.samples import random_values
 from .. import options
 from ..files.names import parse_shape
 from ..files.outputs import Destination
+from ..files.targets import check_apart
 from ..files.workspace import Workspace
 from ..job import SHAPE_DTYPE
 
@@ -41,6 +42,9 @@ def command(shapes: tuple[str, ...], outputs: tuple[str, ...], dtype: str, seed:
             raise EinsumError(f"{text!r} is not a shape; write it like 64x128, 64x128:float16, 64 or scalar")
         operands.append(operand)
     destinations = [Destination(name) for name in outputs or [None] * len(shapes)]
+    check_apart(x.target for x in destinations)
+    for operand, destination in zip(operands, destinations):
+        destination.check(operand)
     for place, (operand, destination) in enumerate(zip(operands, destinations)):
         rng = np.random.default_rng([seed, place])
         with (

@@ -3,7 +3,7 @@ import json
 import click
 
 from .. import options
-from ..files.inputs import Inputs
+from ..files.inputs import Inputs, is_pipe
 from ..files.workspace import Workspace
 from ..summary import facts, print_summary
 
@@ -12,7 +12,9 @@ from ..summary import facts, print_summary
 @click.argument("names", nargs=-1, required=True, type=options.FILE, metavar="INPUT...")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object for each array.")
 def command(names: tuple[str, ...], as_json: bool) -> None:
-    """Show each INPUT: shape, dtype, order, range, NaN count and a preview. A file of several shows them all.
+    """Show each INPUT: shape, dtype, order, range, NaN count and a preview.
+
+    A file or a pipe of several arrays shows them all.
 
     \b
     Examples:
@@ -20,9 +22,11 @@ def command(names: tuple[str, ...], as_json: bool) -> None:
       einsum show 'a.npy[0,:4]' --json
     """
     with Workspace() as workspace, Inputs(workspace) as inputs:
-        for name in (member for given in names for member in inputs.all_members(given) or [given]):
-            source = inputs.open(name)
-            if as_json:
-                click.echo(json.dumps(facts(source)))
-            else:
-                print_summary(source)
+        for place, name in enumerate(names):
+            # An earlier mention of a pipe takes one array, and the last takes the rest.
+            takes_one = is_pipe(name) and name in names[place + 1 :]
+            for source in [inputs.open(name)] if takes_one else inputs.every_array(name):
+                if as_json:
+                    click.echo(json.dumps(facts(source)))
+                else:
+                    print_summary(source)

@@ -1,8 +1,11 @@
 """Knows a file of several arrays by its content, whatever it is called."""
 
 import os
-from typing import IO
+from importlib import import_module
+from types import ModuleType
+from typing import IO, NamedTuple
 
+from ..errors import reading
 from .npy import MAGIC
 
 # The formats that are read, each by the module of that name, with the suffixes that a new file is known by.
@@ -14,36 +17,55 @@ SUFFIXES = {
     ".safetensors.index.json": "shards",
 }
 
-# Formats that are known only so that they are named, and not replaced: their first bytes, and the way out.
+
+class Foreign(NamedTuple):
+    """A format that is known only so that it is named, and not replaced."""
+
+    starts: tuple[bytes, ...]  # its possible first bytes
+    advice: str
+
+
+_TORCH = "a pickle from torch.save"
+_TORCH_BEFORE_ZIP = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"  # its magic number, pickled
 FOREIGN = {
-    "a classic netCDF file": ((b"CDF\x01", b"CDF\x02", b"CDF\x05"), "convert it with `nccopy -k nc4`"),
-    "a MATLAB 5 file": ((b"MATLAB 5.0 MAT-file",), "save it with -v7.3"),
-    "an HDF4 file": ((b"\x0e\x03\x13\x01",), "convert it with h4toh5"),
-    "a GGUF file": ((b"GGUF",), "save its tensors as safetensors"),
-    "a FITS file": ((b"SIMPLE  =",), "save its arrays with numpy.savez"),
-    "a Parquet or Arrow file": ((b"PAR1", b"ARROW1"), "save its columns with numpy.savez"),
-    # The pickle of the number that torch.save began with before it wrote zip archives.
-    "a pickle from torch.save": (
-        (b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19",),
-        "save its tensors as safetensors",
-    ),
+    "a classic netCDF file": Foreign((b"CDF\x01", b"CDF\x02", b"CDF\x05"), "convert it with `nccopy -k nc4`"),
+    "a MATLAB 5 file": Foreign((b"MATLAB 5.0 MAT-file",), "save it with -v7.3"),
+    "an HDF4 file": Foreign((b"\x0e\x03\x13\x01",), "convert it with h4toh5"),
+    "a GGUF file": Foreign((b"GGUF",), "save its tensors as safetensors"),
+    "a FITS file": Foreign((b"SIMPLE  =",), "save its arrays with numpy.savez"),
+    "a Parquet or Arrow file": Foreign((b"PAR1", b"ARROW1"), "save its columns with numpy.savez"),
+    _TORCH: Foreign((_TORCH_BEFORE_ZIP,), "save its tensors as safetensors"),
 }
 
-ZIP_STARTS = (b"PK\x03\x04", b"PK\x05\x06")  # of a first entry, and of an archive with none
+_ZIP_STARTS = (b"PK\x03\x04", b"PK\x05\x06")  # of a first entry, and of an archive with none
+_ZIP_NAME_LENGTH, _ZIP_NAME_AT = slice(26, 28), 30  # in an entry's header
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _LEAST_USER_BLOCK = 512  # bytes; a larger one is a power of two
 _HEAD_BYTES = 4096  # one page, which holds every mark at a file's start
 _INDEX_HEAD_BYTES = 1 << 20  # an index's metadata, which may stand before its map, is far shorter
 
 
-def kind_by_suffix(path: str) -> str | None:
+def module_of(kind: str) -> ModuleType:
+    return import_module(f"{__package__}.{kind}")
+
+
+def container_at(path: str) -> str | None:
+    if not os.path.isfile(path):
+        return None
+    with reading(path), open(path, "rb", buffering=0) as file:
+        return kind_of(file, path)
+
+
+def _kind_by_suffix(path: str) -> str | None:
     return next((kind for suffix, kind in SUFFIXES.items() if path.lower().endswith(suffix)), None)
 
 
 def kind_by_start(head: bytes) -> str | None:
     """As far as the first bytes tell, which is all that a pipe shows."""
-    if head.startswith(ZIP_STARTS):
-        return "npz"
+    if head.startswith(_ZIP_STARTS):
+        length = int.from_bytes(head[_ZIP_NAME_LENGTH], "little")
+        first_entry = head[_ZIP_NAME_AT : _ZIP_NAME_AT + length]
+        return _TORCH if first_entry.endswith(b"/data.pkl") else "npz"
     if head.startswith((_HDF5_SIGNATURE, b"MATLAB 7")):
         return "hdf5"
     if head[4:9] == b"\0\0\0\0{":  # a header's length in 8 bytes, far below 2^32, and then its JSON
@@ -68,7 +90,7 @@ def kind_of(file: IO[bytes], path: str) -> str | None:
     if is_json and b'"weight_map"' in os.pread(descriptor, _INDEX_HEAD_BYTES, 0):
         return "shards"
     # What is left may be damaged, and then its suffix says whose error to give.
-    kind = kind_by_suffix(path)
+    kind = _kind_by_suffix(path)
     if kind == "npz":
         from zipfile import is_zipfile
 

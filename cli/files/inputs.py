@@ -2,24 +2,26 @@
 
 import os
 import shutil
-import stat
+from collections.abc import Iterator
 from contextlib import ExitStack
-from importlib import import_module
+from functools import partial
 from typing import IO, TYPE_CHECKING
 
 from ...planner.errors import EinsumError
-from ...planner.text import shorten
 from ...runtime.arrays import MemoryArray, Source
 from ...runtime.file_array import FileArray
 from ..errors import reading
-from .containers import ZIP_STARTS, kind_of
-from .names import STANDARD, Name, parse_index, resolve
-from .npy import MAGIC_BYTES, read_exactly, read_header, read_stream
+from ..progress import note
+from .containers import FOREIGN, container_at, kind_by_start, kind_of, module_of
+from .names import STANDARD, Name, parse_index, resolve, which_member
+from .npy import MAGIC, MAGIC_BYTES, read_exactly, read_header, read_stream
 from .workspace import Workspace
 
 if TYPE_CHECKING:
     from .library_array import LibraryArray
     from .npz import Archive
+
+__all__ = ["Inputs", "container_at", "is_pipe"]
 
 
 def _file(path: str) -> IO[bytes]:
@@ -27,111 +29,173 @@ def _file(path: str) -> IO[bytes]:
         return open(0 if path == STANDARD else path, "rb", buffering=0, closefd=path != STANDARD)
 
 
-def container_at(path: str) -> str | None:
-    if not os.path.isfile(path):
-        return None
-    with _file(path) as file:
-        return kind_of(file, path)
+def _shown(text: str) -> str:
+    return "standard input" if text == STANDARD else text
 
 
-def _which_member(file: str, member: str | None, members: list[str]) -> EinsumError:
-    if not members:
-        return EinsumError(f"{file} holds no arrays; save them with numpy.savez")
-    problem = "holds several arrays" if member is None else f"has no array {member!r}"
-    return EinsumError(
-        f"{file} {problem}; name one of {shorten(', '.join(members), 200)}, as in {file}:{members[0]}"
-    )
+def is_pipe(path: str) -> bool:
+    return path == STANDARD or (os.path.exists(path) and not os.path.isfile(path))
+
+
+def _unreadable(name: str, kind: str) -> EinsumError:
+    return EinsumError(f"{name} is {kind}, which cannot be read; {FOREIGN[kind].advice}")
 
 
 class Inputs(ExitStack):
+    """When its block ends well, it mentions what was given and not read."""
+
     def __init__(self, workspace: Workspace, headers_only: bool = False) -> None:
         """With `headers_only`, what is opened may not be read."""
         super().__init__()
         self._workspace, self._headers_only = workspace, headers_only
         self._streams: dict[str, IO[bytes]] = {}
+        self._magic: dict[str, bytes] = {}  # what has been read of each stream's next array
         self._archives: dict[str, Archive] = {}
         self._members: dict[tuple[str, str], FileArray | MemoryArray] = {}
+        self._remarks: dict[str, str] = {}  # by path, so that each is made once
+        self.push(self._make_remarks)
 
     def open(self, text: str) -> Source:
         name = resolve(text)
         if name is None:
             raise EinsumError(f"cannot read {text}: no such file")
-        shown = "standard input" if text == STANDARD else text
-        source = self._open(name, shown)
+        shown = _shown(text)
+        kind = self._kind(name.path, shown)
+        if kind and name.member is not None and name.block is not None:
+            # A member whose real name looks like a sub-block is that member.
+            literal = self._member(name.path, kind, f"{name.member}[{name.block}]", shown)
+            if literal is not None:
+                return literal
+        source = self._named(name, kind, shown) if kind else self._single(name, shown)
         if name.block is None:
             return source
         return source.sliced(parse_index(name.block, source.operand.shape, shown))
 
     def all_members(self, text: str) -> list[str]:
         """The names of a file's arrays, for an .npz in saved order; none for any other input."""
-        kind = container_at(text)
-        if kind == "npz":
-            members = self._archive(text, os.path.abspath(text), os.stat(text)).members()
+        kind = self._kind(text, text) if os.path.isfile(text) else None
+        return [f"{text}:{member}" for member in self._names(text, kind)] if kind else []
+
+    def every_array(self, text: str) -> Iterator[Source]:
+        """All that a file or the rest of a pipe holds, or else the one array that is named."""
+        if resolve(text) != Name(text):
+            yield self.open(text)
+        elif kind := self._kind(text, _shown(text)):
+            if not (members := self._names(text, kind)):
+                raise which_member(text, None, members)
+            for member in members:
+                yield self._named(Name(text, member), kind, f"{_shown(text)}:{member}")
         else:
-            members = import_module(f"{__package__}.{kind}").members(text) if kind else []
-        return [f"{text}:{member}" for member in members]
+            yield self.open(text)
+            while text in self._streams and (magic := read_exactly(self._streams[text], MAGIC_BYTES)):
+                if not MAGIC.startswith(magic[: len(MAGIC)]):
+                    self._remarks[text] = f"{_shown(text)} goes on with data that is no .npy array"
+                    return
+                self._magic[text] = magic
+                yield self.open(text)
 
-    def _open(self, name: Name, shown: str) -> "FileArray | MemoryArray | LibraryArray":
-        if name.path in self._archives:
-            return self._member(name, shown)
-        if name.path == STANDARD or not stat.S_ISREG(os.stat(name.path).st_mode):
-            return self._from_stream(name, shown)
-        with _file(name.path) as file:
-            magic, status, path = file.read(MAGIC_BYTES), os.fstat(file.fileno()), os.path.abspath(name.path)
-            kind = kind_of(file, name.path)
-            if kind is None:
-                header = read_header(file, magic, shown)
-                header.require(status.st_size - file.tell())
-                if name.member is not None:
-                    raise EinsumError(f"{name.path} is a single array, and has no member {name.member!r}")
-                return header.in_file(path, file.tell(), status)
-        if kind == "npz":
-            self._archive(name.path, path, status)
-            return self._member(name, shown)
-        library = import_module(f"{__package__}.{kind}")
-        member = name.member
-        if member is None and len(members := library.members(name.path)) == 1:
-            member = members[0]
-        found: LibraryArray | None = library.open_member(name.path, member, shown) if member else None
-        if found is None:
-            raise _which_member(name.path, member, library.members(name.path))
-        return found
+    def _kind(self, path: str, shown: str) -> str | None:
+        """The format of a file of named arrays. For a pipe, this reads the start of what comes next."""
+        if path in self._archives:
+            return "npz"
+        if is_pipe(path):
+            return self._kind_of_pipe(path, shown)
+        with _file(path) as file:
+            kind = kind_of(file, path)
+            if kind in FOREIGN:
+                raise _unreadable(path, kind)
+            if kind == "npz":
+                self._open_archive(path, os.path.abspath(path), os.fstat(file.fileno()))
+        return kind
 
-    def _from_stream(self, name: Name, shown: str) -> FileArray | MemoryArray:
-        """Each mention of a pipe takes its next array."""
-        if name.path not in self._streams:
-            self._streams[name.path] = self.enter_context(_file(name.path))
-        stream = self._streams[name.path]
+    def _kind_of_pipe(self, path: str, shown: str) -> str | None:
+        if path not in self._streams:
+            self._streams[path] = self.enter_context(_file(path))
+            self.push(partial(self._look_for_more, path))
+        stream = self._streams[path]
         if stream.isatty():
             raise EinsumError(f"{shown} is a terminal; pipe a .npy array into it, or name a file")
-        magic = read_exactly(stream, MAGIC_BYTES)
-        if not magic.startswith(ZIP_STARTS):
-            return read_stream(stream, read_header(stream, magic, shown), self._workspace)
-        path = self._workspace.path()
-        with open(path, "wb") as file:
-            file.write(magic)
-            shutil.copyfileobj(stream, file)
-        self._archive(name.path, path, None)
-        return self._member(name, shown)
+        if path not in self._magic:
+            self._magic[path] = read_exactly(stream, MAGIC_BYTES)
+        if self._magic[path].startswith(MAGIC):
+            return None
+        start = self._magic[path] + read_exactly(stream, 1)  # safetensors shows in its ninth byte
+        kind = kind_by_start(start)
+        if kind and kind != "npz":
+            raise EinsumError(f"{shown} holds {kind} data, which cannot come from a pipe; name the file")
+        if kind:
+            copy = self._workspace.path()
+            with open(copy, "wb") as file:
+                file.write(start)
+                shutil.copyfileobj(stream, file)
+            self._open_archive(path, copy, None)
+        return kind
 
-    def _archive(self, name: str, path: str, status: os.stat_result | None) -> "Archive":
+    def _open_archive(self, name: str, path: str, status: os.stat_result | None) -> None:
         from .npz import Archive
 
-        if name not in self._archives:
-            self._archives[name] = Archive(path, name, status)
-            self.callback(self._archives[name].close)
-        return self._archives[name]
+        self._archives[name] = Archive(path, _shown(name), status)
+        self.callback(self._archives[name].close)
 
-    def _member(self, name: Name, shown: str) -> FileArray | MemoryArray:
-        archive = self._archives[name.path]
-        members = archive.members()
-        member = members[0] if name.member is None and len(members) == 1 else name.member
-        if member is not None and member not in members:
-            member = member.removesuffix(".npy")
-        if member is None or member not in members:
-            raise _which_member(name.path, name.member, members)
-        if (name.path, member) not in self._members:
-            self._members[name.path, member] = archive.open(
-                member, shown, self._workspace, self._headers_only
+    def _single(self, name: Name, shown: str) -> FileArray | MemoryArray:
+        """A .npy array. Each mention of a pipe takes its next one."""
+        if name.path in self._streams:
+            stream = self._streams[name.path]
+            header = read_header(stream, self._magic.pop(name.path), shown)
+            array = read_stream(stream, header, self._workspace)
+        else:
+            with _file(name.path) as file:
+                status = os.fstat(file.fileno())
+                header = read_header(file, file.read(MAGIC_BYTES), shown)
+                header.require(status.st_size - file.tell())
+                array = header.in_file(os.path.abspath(name.path), file.tell(), status)
+                if os.pread(file.fileno(), len(MAGIC), array.end) == MAGIC:
+                    self._remarks[name.path] = (
+                        f"{name.path} holds more arrays than its first, which were not used; "
+                        "give it as standard input, where each - takes the next"
+                    )
+        if name.member is not None:
+            raise EinsumError(f"{name.path} is a single array, and has no member {name.member!r}")
+        return array
+
+    def _names(self, path: str, kind: str) -> list[str]:
+        return self._archives[path].members() if kind == "npz" else module_of(kind).members(path)
+
+    def _named(self, name: Name, kind: str, shown: str) -> "FileArray | MemoryArray | LibraryArray":
+        """A file with one array needs no member."""
+        member = name.member
+        if member is None and len(members := self._names(name.path, kind)) == 1:
+            member = members[0]
+        found = None if member is None else self._member(name.path, kind, member, shown)
+        if found is None:
+            raise which_member(name.path, member, self._names(name.path, kind))
+        return found
+
+    def _member(
+        self, path: str, kind: str, member: str, shown: str
+    ) -> "FileArray | MemoryArray | LibraryArray | None":
+        if kind == "hdf5" and not member:  # the other formats allow an empty name
+            return None
+        if kind != "npz":
+            found: LibraryArray | None = module_of(kind).open_member(path, member, shown)
+            return found
+        archive = self._archives[path]
+        member = member if member in archive else member.removesuffix(".npy")
+        if member not in archive:
+            return None
+        if (path, member) not in self._members:
+            self._members[path, member] = archive.open(member, shown, self._workspace, self._headers_only)
+        return self._members[path, member]
+
+    def _look_for_more(self, path: str, failure: type[BaseException] | None, *_: object) -> None:
+        from .pipes import has_unread_data
+
+        if failure is None and path not in self._remarks and has_unread_data(self._streams[path]):
+            self._remarks[path] = (
+                f"{_shown(path)} holds more data, which was not used; each {path} takes one array"
             )
-        return self._members[name.path, member]
+
+    def _make_remarks(self, failure: type[BaseException] | None, *_: object) -> None:
+        if failure is None:
+            for remark in self._remarks.values():
+                note(remark)

@@ -8,10 +8,12 @@ from typing import NamedTuple
 from ...planner.dtypes import DTYPES
 from ...planner.errors import EinsumError
 from ...planner.network import MAX_RANK, Operand
-from ...planner.text import plural
+from ...planner.text import plural, shorten
 
 STANDARD = "-"
 _SHAPE = re.compile(r"(scalar|[0-9]{1,18}(?:[x×][0-9]{1,18})*)(?::(\w+))?")
+_NEAREST = 3  # names to suggest
+_LIKENESS = 0.6  # the least for a suggestion, as in difflib
 
 
 class Name(NamedTuple):
@@ -35,6 +37,48 @@ def resolve(text: str) -> Name | None:
     return next(
         (x for x in readings(text) if (x.path == STANDARD and not x.member) or os.path.exists(x.path)), None
     )
+
+
+def which_member(file: str, member: str | None, members: list[str]) -> EinsumError:
+    """For a member that is missing, or that was not named."""
+    if not members:
+        return EinsumError(f"{file} holds no arrays; save them with numpy.savez")
+    problem = "holds several arrays" if member is None else f"has no array {member!r}"
+    if member and (nearest := _nearest(member, members)):
+        return EinsumError(f"{file} {problem}; did you mean {' or '.join(nearest)}?")
+    return EinsumError(
+        f"{file} {problem}; name one of {shorten(', '.join(members), 200)}, as in {file}:{members[0]}"
+    )
+
+
+def _nearest(member: str, members: list[str]) -> list[str]:
+    """Case does not count, and the first parts of a name such as /run/1/energy may have been left out."""
+    from difflib import SequenceMatcher
+
+    typed = member.casefold().strip("/")
+    parts = len(re.split("[/.]", typed))
+    matcher = SequenceMatcher(b=typed, autojunk=False)
+
+    def likeness(name: str) -> float:
+        matcher.set_seq1(name)
+        return matcher.ratio() if matcher.quick_ratio() >= _LIKENESS else 0
+
+    scores = {}
+    for name in members:
+        full = name.casefold().strip("/")
+        ending = "".join(re.split("(?<=[/.])", full)[-parts:])
+        scores[name] = max(likeness(x) for x in {full, ending})
+    close = [name for name in members if scores[name] >= _LIKENESS]
+    return sorted(close, key=lambda name: -scores[name])[:_NEAREST]
+
+
+def require_utf8(file: str, member: str) -> None:
+    try:
+        member.encode()
+    except UnicodeEncodeError:
+        raise EinsumError(
+            f"{file} can only hold names in UTF-8, and {member!r} is not; choose another"
+        ) from None
 
 
 def parse_shape(text: str, dtype: str) -> Operand | None:
@@ -63,7 +107,7 @@ def parse_index(text: str, shape: Sequence[int], name: str) -> list[range | int]
     for axis, (item, size) in enumerate(zip(items, shape)):
         try:
             bounds = [int(x) if x.strip() else None for x in item.split(":")]
-            indices.append(range(size)[slice(*bounds)] if ":" in item else range(size)[int(item)])
+            indices.append(_span(slice(*bounds), size) if ":" in item else range(size)[int(item)])
         except IndexError:
             raise EinsumError(
                 f"{name}: index {item} is out of range for axis {axis}, of size {size}"
@@ -71,3 +115,10 @@ def parse_index(text: str, shape: Sequence[int], name: str) -> list[range | int]
         except (ValueError, TypeError):
             raise EinsumError(f"{name}: {item!r} is not an integer or a slice such as 2:10 or ::2") from None
     return indices
+
+
+def _span(wanted: slice, size: int) -> range:
+    """A step longer than the axis picks the same as one of its length, which fits in a machine's integer."""
+    start, stop, step = wanted.indices(size)
+    longest = max(size, 1)
+    return range(start, stop, max(-longest, min(step, longest)))

@@ -2,27 +2,31 @@
 
 import errno
 import os
-import re
 import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import import_module
 from typing import IO
 
-from ...planner.errors import EinsumError
 from ...planner.network import Operand
 from ...planner.stage import Box
 from ...runtime.arrays import Bytes, Sink, copy
 from ...runtime.file_array import FileArray, npy_header
-from ...runtime.folders import locked, replacing
-from .containers import SUFFIXES
-from .inputs import container_at
-from .names import STANDARD, readings
+from ...runtime.folders import locked, put_in_place, replacing
+from ..progress import note
+from .containers import module_of
+from .names import STANDARD
+from .targets import (
+    Target,
+    array_target,
+    check_access,
+    check_apart,
+    check_replaceable,
+    is_stream,
+    misleading_name,
+)
 from .workspace import Workspace
 
-_MEMBER = re.compile(rf"(.+?({'|'.join(map(re.escape, SUFFIXES))}))(?::(.*))?", re.IGNORECASE | re.DOTALL)
-_DESCRIPTORS = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/fd/")
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
 
 
@@ -42,24 +46,13 @@ class _Stream:
         self._header = b""
 
 
-def is_stream(path: str) -> bool:
-    return (
-        path == STANDARD
-        or path.startswith(_DESCRIPTORS)
-        or (os.path.exists(path) and not os.path.isfile(path))
-    )
-
-
-def check_writable(path: str) -> None:
-    folder = os.path.dirname(os.path.realpath(path))
-    if not path or os.path.isdir(path) or path.endswith("/"):
-        raise EinsumError(f"cannot write {path!r}: it is a folder; name a file")
-    if is_stream(path):
-        return
-    if not os.path.isdir(folder):
-        raise EinsumError(f"cannot write {path}: there is no folder {folder}")
-    if not os.access(folder, os.W_OK) or (os.path.exists(path) and not os.access(path, os.W_OK)):
-        raise EinsumError(f"cannot write {path}: permission denied")
+def check_writable(*paths: str | None) -> None:
+    """Refuse before any work, for the reports and pictures of one command."""
+    named = [path for path in paths if path]
+    for path in named:
+        check_access(path)
+        check_replaceable(path)
+    check_apart(map(Target, named))
 
 
 @contextmanager
@@ -73,40 +66,24 @@ def written(path: str) -> Iterator[str]:
             yield partial
 
 
-def _parts(name: str) -> tuple[str, str, str]:
-    """The path, and for a member its format and name. A file that exists is known by its content."""
-    for path, member, block in readings(name):
-        if block is None and name != STANDARD and not is_stream(path) and os.path.isfile(path):
-            kind = container_at(path)
-            if kind and member:
-                return path, kind, member
-            if kind:
-                raise EinsumError(f"{path} holds named arrays; name the one to write, as in {path}:result")
-            if member is None:
-                return path, "", ""
-    match = _MEMBER.fullmatch(name)
-    if match and match[3]:
-        return match[1], SUFFIXES[match[2].lower()], match[3]
-    if match and (match[3] is not None or SUFFIXES[match[2].lower()] != "npz"):
-        raise EinsumError(f"name the array to write in {match[1]}, as in {match[1]}:result")
-    return name, "", ""
-
-
 class Destination:
     def __init__(self, text: str | None) -> None:
         """With no name, a terminal gets a summary and anything else the array."""
         self.summary = text is None and sys.stdout.isatty()
         self.name = STANDARD if text is None else text
-        self.path, self.kind, self.member = _parts(self.name)
+        self.target = array_target(self.name)
+        self.path, self.kind, self.member = self.target
         if self.path != STANDARD:
-            check_writable(self.path)
+            check_access(self.path)
+        if not self.member:
+            check_replaceable(self.path)
         self.stream = is_stream(self.path)
         self.folder = None if self.stream else os.path.dirname(os.path.realpath(self.path))
 
     def check(self, operand: Operand) -> None:
         """Refuse now what would be refused after the work."""
-        if self.kind in ("hdf5", "safetensors"):
-            import_module(f"{__package__}.{self.kind}").check_target(self.path, self.member, operand.dtype)
+        if self.member:
+            module_of(self.kind).check_target(self.path, self.member, operand.dtype)
 
     @contextmanager
     def _named_errors(self) -> Iterator[None]:
@@ -130,7 +107,7 @@ class Destination:
                 with self._opened(operand) as sink:
                     yield sink
             else:
-                with replacing(self.path) as partial:
+                with self._replacing() as partial:
                     yield FileArray.create(partial, operand)
 
     def deliver(self, file: FileArray) -> None:
@@ -144,13 +121,27 @@ class Destination:
                 with self._opened(file.operand) as sink:
                     copy(file, sink)
             elif self.member:
-                # Another process may be adding a member of its own.
-                with locked(self.folder or "."), replacing(self.path) as partial:
-                    old = self.path if os.path.exists(self.path) else None
-                    import_module(f"{__package__}.{self.kind}").write(old, partial, self.member, file)
+                self._add_member(file)
             else:
-                with replacing(self.path) as partial:
+                with self._replacing() as partial:
                     shutil.move(file.path, partial)
+
+    def _add_member(self, file: FileArray) -> None:
+        # Another process may be adding a member of its own. The new copy is made in a folder because a
+        # library may make files of its own beside it, and cannot make any once the folder is removed.
+        with locked(self.folder or "."), Workspace(self.folder) as workspace:
+            old = self.path if os.path.exists(self.path) else None
+            new = workspace.path()
+            module_of(self.kind).write(old, new, self.member, file)
+            put_in_place(new, self.path)
+
+    @contextmanager
+    def _replacing(self) -> Iterator[str]:
+        with replacing(self.path) as partial:
+            yield partial
+            check_replaceable(self.path)  # again, since a long job gives others time to write there
+        if remark := misleading_name(self.path):
+            note(remark)
 
     @contextmanager
     def _opened(self, operand: Operand) -> Iterator[_Stream]:

@@ -1,11 +1,11 @@
 """A folder for a job's temporary arrays, made only if there are any."""
 
 import os
-import shutil
 from itertools import count
 
 from ...planner.network import Operand
 from ...runtime.file_array import FileArray
+from ...runtime.folders import remove_temporary, temporary_folder
 
 
 class Workspace:
@@ -15,9 +15,7 @@ class Workspace:
 
     def path(self) -> str:
         if not self._folder:
-            import tempfile
-
-            self._folder = os.path.abspath(tempfile.mkdtemp(".partial", ".einsum-", self._parent))
+            self._folder = temporary_folder(self._parent)
         return os.path.join(self._folder, f"{next(self._numbers)}.npy")
 
     def spill(self, _stage: int, operand: Operand) -> FileArray:
@@ -29,4 +27,4 @@ class Workspace:
 
     def __exit__(self, *_: object) -> None:
         if self._folder:
-            shutil.rmtree(self._folder, ignore_errors=True)
+            remove_temporary(self._folder)

@@ -171,6 +171,8 @@ def test_show(shell):
         ([1.0, 2.0], [1.0, 2.001], ["--atol", "1e-4"], False),
         ([np.nan], [1.0], ["--atol", "1e9"], False),
         ([np.inf], [-np.inf], [], False),
+        ([1.0], [0.0], ["--rtol", "inf"], False),
+        ([0j], [1.7e308 + 1.7e308j], [], False),
         ([2**62], [2**62 + 1], [], False),
         (np.uint8([255]), np.int8([-1]), [], False),
         ([1 + 1j], [1.0], [], False),
@@ -181,6 +183,12 @@ def test_show(shell):
 def test_diff(shell, first, second, options, equal):
     shell.save(a=first, b=second)
     assert shell.json("diff", "a.npy", "b.npy", *options, code=int(not equal))["equal"] == equal
+
+
+@pytest.mark.parametrize("option", ["--atol", "--rtol"])
+def test_diff_refuses_a_tolerance_of_nan(shell, option):
+    shell.save(a=1.0, b=2.0)
+    assert f"'{option}': nan is no tolerance" in shell.refusal("diff", "a.npy", "b.npy", option, "nan")
 
 
 def test_diff_says_where(shell):

@@ -1,0 +1,145 @@
+"""What an output's name stands for, and the refusals that keep it from destroying anything."""
+
+import os
+import re
+from collections.abc import Hashable, Iterable
+from itertools import combinations
+from typing import NamedTuple
+
+from ...planner.errors import EinsumError
+from .containers import FOREIGN, SUFFIXES, container_at
+from .names import STANDARD, readings
+
+_DESCRIPTORS = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/fd/")
+_MEMBER = re.compile(rf"(.+?({'|'.join(map(re.escape, SUFFIXES))}))(?::(.*))?", re.IGNORECASE | re.DOTALL)
+
+# Files that hold named arrays, but that only their own programs can start.
+_NOT_CREATED = {
+    **dict.fromkeys(("nc", "nc4", "cdf"), "netCDF"),
+    **dict.fromkeys(("pt", "pth"), "torch"),
+    "mat": "MATLAB",
+    "gguf": "GGUF",
+    "zarr": "Zarr",
+}
+# Suffixes by which other programs would expect something other than .npy bytes.
+_OTHER_SUFFIXES = {
+    *("csv", "tsv", "txt", "json", "jsonl", "yaml", "yml", "xml", "html", "md", "xls", "xlsx", "mtx"),
+    *("png", "jpg", "jpeg", "gif", "bmp", "tif", "tiff", "svg", "pdf", "wav"),
+    *("npz", "zip", "gz", "bz2", "xz", "zst", "tar", "pkl", "pickle", "bin", "raw"),
+    *("hdf", "he5", "h5ad", "fits", "nii", "parquet", "arrow", "feather", "onnx", "ckpt"),
+    *_NOT_CREATED,
+}
+_LIKE_A_MEMBER = re.compile(r"(.*\.([a-z]\w*)):(.*)", re.IGNORECASE | re.DOTALL)
+
+
+class Target(NamedTuple):
+    """`out.h5:/a` is Target("out.h5", "hdf5", "/a"), and a whole file has only a path."""
+
+    path: str
+    kind: str = ""
+    member: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.path}:{self.member}" if self.member else self.path
+
+
+def is_stream(path: str) -> bool:
+    return (
+        path == STANDARD
+        or path.startswith(_DESCRIPTORS)
+        or (os.path.exists(path) and not os.path.isfile(path))
+    )
+
+
+def array_target(name: str) -> Target:
+    """A file that exists is known by its content, and a new one by its suffix."""
+    for path, member, block in readings(name):
+        if block is None and name != STANDARD and not is_stream(path) and os.path.isfile(path):
+            if kind := container_at(path):
+                return _member_target(path, kind, member)
+            if member is None:
+                return Target(path)
+    if match := _MEMBER.fullmatch(name):
+        path, kind, member = match[1], SUFFIXES[match[2].lower()], match[3]
+        if member or kind == "shards":
+            return _member_target(path, kind, member)
+        if member is not None or kind != "npz":  # numpy.load reads a bare array under that suffix too
+            raise EinsumError(f"name the array to write in {path}, as in {path}:result")
+    match = _LIKE_A_MEMBER.fullmatch(name)
+    if match and match[2].lower() in _NOT_CREATED:
+        raise EinsumError(
+            f"cannot write {name}: only {_NOT_CREATED[match[2].lower()]}'s own tools can start such a file; "
+            f"write HDF5 instead, as in {os.path.splitext(match[1])[0]}.h5:{match[3] or 'result'}"
+        )
+    return Target(name)
+
+
+def _member_target(path: str, kind: str, member: str | None) -> Target:
+    if kind in FOREIGN:
+        raise EinsumError(f"{path} is {kind}, which is neither added to nor replaced; name another output")
+    if kind == "shards":
+        raise EinsumError(
+            f"cannot write through {path}, a checkpoint's index; name a shard or another file, "
+            f"as in out.safetensors:{member or 'result'}"
+        )
+    if not member:
+        raise EinsumError(f"{path} holds named arrays; name the one to write, as in {path}:result")
+    return Target(path, kind, member)
+
+
+def misleading_name(path: str) -> str | None:
+    """A remark for a file of .npy bytes whose name promises something else."""
+    name = os.path.basename(path)
+    suffix = os.path.splitext(name)[1][1:].lower()
+    if suffix in _OTHER_SUFFIXES:
+        return f"{path} holds .npy bytes, not .{suffix}; read it with numpy.load"
+    if suffix != "npy" and _LIKE_A_MEMBER.fullmatch(name):
+        return f"{path} is the whole name of a .npy file; only .npz, .h5 and .safetensors start with members"
+    return None
+
+
+def check_access(path: str) -> None:
+    folder = os.path.dirname(os.path.realpath(path))
+    if not path or os.path.isdir(path) or path.endswith("/"):
+        raise EinsumError(f"cannot write {path!r}: it is a folder; name a file")
+    if is_stream(path):
+        return
+    # As typed too, since `realpath` takes nowhere/../x.h5 for x.h5, which would then seem to be new.
+    for needed in (folder, os.path.dirname(path) or "."):
+        if not os.path.isdir(needed):
+            raise EinsumError(f"cannot write {path}: there is no folder {needed}")
+    if not os.access(folder, os.W_OK) or (os.path.exists(path) and not os.access(path, os.W_OK)):
+        raise EinsumError(f"cannot write {path}: permission denied")
+
+
+def check_replaceable(path: str) -> None:
+    """For anything that is written as a whole file: an array, a report, a plan or a picture."""
+    if not is_stream(path) and container_at(path):
+        raise EinsumError(f"{path} holds named arrays, which would be lost; name another output")
+
+
+def check_apart(targets: Iterable[Target]) -> None:
+    """Refuse outputs of one command of which one would destroy another. A pipe takes any number."""
+    by_file: dict[Hashable, list[Target]] = {}
+    for target in targets:
+        if not is_stream(target.path):
+            by_file.setdefault(_file_key(target.path), []).append(target)
+    for sharing in by_file.values():
+        for first, second in combinations(sharing, 2):
+            if first.kind != second.kind or _overlap(first, second):
+                raise EinsumError(
+                    f"{first} and {second} are the same output, or one holds the other; give each its own"
+                )
+
+
+def _file_key(path: str) -> Hashable:
+    """Equal for all names of a file, whether it exists or not."""
+    real = os.path.realpath(path)
+    return (os.stat(real).st_dev, os.stat(real).st_ino) if os.path.exists(real) else real
+
+
+def _overlap(first: Target, second: Target) -> bool:
+    if first.kind != "hdf5":
+        return first.member == second.member
+    routes = ([x for x in target.member.split("/") if x not in ("", ".")] for target in (first, second))
+    return all(x == y for x, y in zip(*routes))  # one is the other, or a group above it

@@ -1,0 +1,57 @@
+"""How the process ends: with no temporary file left, however many signals come and whenever they do."""
+
+import os
+import signal
+from collections.abc import Callable
+from typing import NoReturn
+
+from ..runtime.folders import remove_temporaries
+
+_UNWINDING_SECONDS = 3  # after a second signal, for threads and workers to stop; it takes them under one
+_REMOVAL_SECONDS = 5  # then for the files alone, which only a dead mount makes slow
+
+
+class _Signals:
+    """The first signal unwinds the command. A second interrupts nothing, but sets a deadline for that."""
+
+    def __init__(self) -> None:
+        self.exit_code = 0
+        self._has_deadline = False
+
+    def install(self) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN:  # under nohup it stays ignored
+                signal.signal(number, self._receive)
+
+    def _receive(self, number: int, _: object) -> None:
+        if not self.exit_code:
+            self.exit_code = 128 + number
+            raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(self.exit_code)
+        if not self._has_deadline:
+            self._has_deadline = True
+            _after(_UNWINDING_SECONDS, self._give_up)
+
+    def _give_up(self) -> NoReturn:
+        _after(_REMOVAL_SECONDS, lambda: os._exit(self.exit_code))
+        remove_temporaries()
+        os._exit(self.exit_code)
+
+
+def _after(seconds: int, action: Callable[[], None]) -> None:
+    signal.signal(signal.SIGALRM, lambda *_: action())
+    signal.alarm(seconds)
+
+
+def run_and_exit(command: Callable[[], int]) -> NoReturn:
+    signals = _Signals()
+    try:
+        try:
+            signals.install()
+            code = command()
+        finally:
+            remove_temporaries()
+    except (KeyboardInterrupt, SystemExit):  # the first signal may have come during that removal
+        remove_temporaries()
+        code = signals.exit_code
+    # Taking down the interpreter and the GPU's context in order would take longer than many jobs do.
+    os._exit(code)

@@ -1,0 +1,82 @@
+"""Signals at the worst moments. The process sends them to itself, so that they come there every time."""
+
+import json
+import signal
+import sys
+
+import numpy as np
+import pytest
+
+from ..support import Shell
+
+PROGRAM = """
+import os, shutil, signal, time
+from triton_einsum.cli import main, stopping
+from triton_einsum.cli.files import safetensors
+from triton_einsum.runtime.file_array import FileArray
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+def before(owner, name, *numbers, hang=False):
+    real = getattr(owner, name)
+    def replacement(*arguments, **options):
+        for number in numbers:
+            os.kill(os.getpid(), number)
+        while hang:
+            time.sleep(0.01)
+        return real(*arguments, **options)
+    setattr(owner, name, replacement)
+
+{}
+main.main()
+"""
+EACH_SIGNAL = ", ".join(str(int(x)) for x in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP))
+COPY = "i->i", "a.npy", "--device", "cpu"
+JOB = json.dumps({"equation": "i->i", "inputs": ["a.npy"], "output": "old.npz:new"}).encode() + b"\n"
+
+
+def run(folder, hooks, *arguments, code):
+    """The old outputs must survive. Returns the hidden files that are left."""
+    shell = Shell(folder, [sys.executable, "-c", PROGRAM.format(hooks)], timeout=60, CUDA_VISIBLE_DEVICES="")
+    shell.save(a=np.ones(3), old=np.zeros(2))
+    np.savez(folder / "old.npz", x=np.zeros(2))
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    shell(*arguments, stdin=JOB, code=code)
+    assert {path: path.read_bytes() for path in folder.glob("[!.]*")} == before
+    return shell.leftovers()
+
+
+@pytest.mark.parametrize(
+    ("first", "arguments"),
+    [
+        (signal.SIGINT, (*COPY, "-o", "old.npy")),
+        (signal.SIGTERM, (*COPY, "-o", "old.npz:new")),
+        (signal.SIGHUP, ("random", "3", "-o", "new.safetensors:x")),
+        (signal.SIGTERM, ("grad", *COPY, "-o", "old.npy")),
+        (signal.SIGINT, ("plan", "i", "3", "--save", "old.npy")),
+        (signal.SIGTERM, ("batch", "-", "--device", "cpu")),
+    ],
+)
+def test_more_signals_do_not_interrupt_the_clean_up(tmp_path, first, arguments):
+    hooks = f"before(os, 'replace', {int(first)}, hang=True); before(os, 'unlink', {EACH_SIGNAL})"
+    assert run(tmp_path, hooks, *arguments, code=128 + first) == []
+
+
+def test_a_first_signal_during_the_clean_up_of_a_failure(tmp_path):
+    hooks = f"FileArray.write = lambda *_: open('/'); before(shutil, 'rmtree', {EACH_SIGNAL})"
+    assert run(tmp_path, hooks, *COPY, "-o", "old.npz:new", code=128 + signal.SIGINT) == []
+
+
+def test_a_second_signal_ends_a_clean_up_that_hangs(tmp_path):
+    hooks = (
+        "stopping._UNWINDING_SECONDS = stopping._REMOVAL_SECONDS = 1;"
+        f"before(os, 'replace', {int(signal.SIGTERM)}); before(os, 'unlink', {EACH_SIGNAL}, hang=True)"
+    )
+    assert len(run(tmp_path, hooks, *COPY, "-o", "old.npy", code=128 + signal.SIGTERM)) == 1
+
+
+def test_a_killed_safetensors_write_leaves_only_what_is_documented(tmp_path):
+    hooks = f"before(safetensors, '_copy', {int(signal.SIGKILL)})"
+    left = run(tmp_path, hooks, *COPY, "-o", "new.safetensors:x", code=-signal.SIGKILL)
+    assert left and all(name.endswith(".partial") for name in left)
