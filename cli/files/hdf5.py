@@ -1,6 +1,7 @@
 """Datasets of HDF5 files, through h5py."""
 
 import os
+import resource
 import shutil
 from contextlib import suppress
 from dataclasses import dataclass
@@ -101,7 +102,10 @@ class _Reader:
     def __call__(self, path: str, _member: str, slices: tuple[slice, ...]) -> Array:
         _prepare_process(self, path)
         with opened(path) as file:
-            stored = file[self.location][slices[::-1] if self.reverse else slices]
+            dataset = file[self.location]
+            stored = dataset[slices[::-1] if self.reverse else slices]
+            if self.linked:
+                _require_spare_descriptor(self.name)
         values = self.decode(np.asarray(stored))
         return values.T if self.reverse else values
 
@@ -112,8 +116,21 @@ def _prepare_process(reader: _Reader, path: str) -> None:
     with opened(path) as file, Walk(reader.name) as walk:
         storage = Storage(walk.find(file, reader.location), reader.name)
     require_filters(storage.filters, reader.name)
+    if storage.files:  # HDF5 holds open every source that a block meets
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     if strays := (walk.files | storage.files).keys() - reader.linked:
         raise EinsumError(f"{reader.name} now leads to another file, {min(strays)}; link it by its full path")
+
+
+def _require_spare_descriptor(name: str) -> None:
+    """Once it can open no more files, HDF5 takes the other sources for missing, and gives fill values."""
+    try:
+        os.close(os.open(os.devnull, os.O_RDONLY))
+    except OSError:
+        raise EinsumError(
+            f"{name} needs more files open at once than is allowed; raise `ulimit -Hn`"
+        ) from None
 
 
 def check_target(path: str, member: str, dtype: str) -> None:

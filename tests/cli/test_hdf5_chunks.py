@@ -103,6 +103,18 @@ def test_the_sources_of_a_virtual_dataset(inflated):
     assert set(inflated.values()) == {1}
 
 
+def test_a_virtual_dataset_is_read_in_small_parts_beyond_its_compressed_sources(inflated):
+    layout = h5py.VirtualLayout((90, 32, 33), "f4")
+    saved((7, 5, 3), "part.h5")
+    layout[3:30] = h5py.VirtualSource("part.h5", "x", CUBE.shape)[3:]
+    with h5py.File("x.h5", "w") as file:
+        file.create_virtual_dataset("x", layout).attrs["chunks"] = 7, 5, 3
+    source = source_of("x.h5:x")
+    assert_same(values_of(source), np.pad(CUBE[3:], [(3, 60), (0, 0), (0, 0)]))
+    assert {count for (_, plane, *_), count in inflated.items() if 0 < plane < 4} == {1}
+    assert source.tiles._slot_bytes <= tiles.PIECE_BYTES
+
+
 def test_the_file_holds_only_tiles_that_are_still_needed(inflated):
     source = source_of(saved((6, 16, 16), array=np.tile(CUBE, (4, 2, 1))))
     values_of(source)

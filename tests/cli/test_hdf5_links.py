@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import resource
 import time
 from pathlib import Path
 
@@ -115,6 +116,21 @@ def test_numbered_sources():
     assert [Path(x).name for x in files_of(source_of("frames.h5:x"))][1:] == [
         f"100%-{i}.h5" for i in range(3)
     ]
+
+
+def test_more_sources_than_may_be_open(shell):
+    layout = h5py.VirtualLayout((40, 4), "f8")
+    for i in range(40):
+        with h5py.File(f"{i}.h5", "w") as file:
+            layout[i] = h5py.VirtualSource(file.create_dataset("x", data=ONES))
+    with h5py.File("frames.h5", "w") as file:
+        file.create_virtual_dataset("x", layout)
+
+    def limited(soft, hard):
+        return {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))}
+
+    assert shell.json("show", "frames.h5", **limited(30, 100))["min"] == 1
+    assert "ulimit" in shell.refusal("show", "frames.h5", **limited(30, 30))
 
 
 def test_a_worker_that_does_not_find_a_source_says_so(monkeypatch):
