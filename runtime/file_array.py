@@ -15,7 +15,7 @@ from ..planner.dtypes import itemsize
 from ..planner.errors import EinsumError
 from ..planner.network import Operand
 from ..planner.stage import Box, dense_layout
-from .arrays import PIECE_BYTES, Array, Bytes, as_block
+from .arrays import PIECE_BYTES, Bytes, as_block
 from .dtypes import numpy_dtype
 
 _GAP = 16 << 10  # bytes that take as long to read as a call does to make
@@ -161,12 +161,3 @@ class FileArray:
                 done = 0
                 while done < run:
                     done += os.pwrite(descriptor, part[done:].data, place + done)
-
-    def mapped(self) -> Array:
-        """The array, read as it is touched."""
-        dtype = numpy_dtype(self.operand.dtype)
-        if 0 in self.operand.shape:
-            return np.empty(self.operand.shape, dtype)
-        memory = np.memmap(self.path, np.uint8, "r")
-        ordered = dtype.newbyteorder() if self.swapped else dtype
-        return np.ndarray(self.operand.shape, ordered, memory, self.offset, self.strides)

@@ -1,12 +1,10 @@
 """Members of .npz archives."""
 
 import errno
-import lzma
 import os
 import shutil
 import struct
 import zipfile
-import zlib
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -22,28 +20,18 @@ from .workspace import Workspace
 _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and of the extra field
 _ENTRY_MARK, _DIRECTORY_MARK = b"PK\x03\x04", b"PK\x01\x02"  # before an entry, and its line in the directory
 _LONGEST_NAME = 0xFFFF  # bytes, since its length has 16 bits
-
-# zipfile trusts each number that it reads, so damage shows as an error of whatever is given that number.
-_DAMAGE = (
-    zipfile.BadZipFile,
-    zlib.error,
-    lzma.LZMAError,
-    struct.error,
-    EOFError,
-    OSError,
-    OverflowError,
-    RuntimeError,
-    ValueError,
-)
-_DAMAGE_ERRNOS = (None, errno.EINVAL)  # from bz2, and from a seek to nowhere; any other is the disk's
+_DAMAGE_ERRNOS = (None, errno.EINVAL)  # the latter from a seek to nowhere; any other is the disk's
 
 
 @contextmanager
 def _readable(name: str) -> Iterator[None]:
+    """zipfile trusts each number that it reads, so damage can show as almost any kind of error."""
     try:
         yield
-    except _DAMAGE as error:
-        if isinstance(error, EinsumError) or getattr(error, "errno", None) not in _DAMAGE_ERRNOS:
+    except (EinsumError, MemoryError):
+        raise
+    except Exception as error:
+        if getattr(error, "errno", None) not in _DAMAGE_ERRNOS:
             raise
         cause = "an offset points outside it" if getattr(error, "errno", None) else str(error)
         raise EinsumError(
