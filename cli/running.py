@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..planner import saved
@@ -64,6 +65,18 @@ def engine_for(settings: Settings) -> Iterator["Device | Cluster"]:
 
     with connect(settings.cluster, settings.device, settings.launcher, settings.cluster_timeout) as cluster:
         yield cluster
+
+
+def check_apart(destination: Destination, checkpoint: str) -> None:
+    """The checkpoint's folder is locked during the job and removed after it, so it can hold no output."""
+    if destination.stream:
+        return
+    output, folder = Path(destination.path).resolve(), Path(checkpoint).resolve()
+    if output.is_relative_to(folder) or folder.is_relative_to(output):
+        raise EinsumError(
+            f"the output {destination.name} and the checkpoint's folder {checkpoint} lie one inside the "
+            "other; give the checkpoint a folder of its own"
+        )
 
 
 def run(

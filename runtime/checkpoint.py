@@ -1,36 +1,38 @@
 """A folder from which a killed job resumes.
 
-    checkpoint.json   the format's version, the plan, and what identifies each input
+    checkpoint.json   the format's version, the plan, what identifies each input, and a checksum of those
     stage-S.npy       stage S's output, filled block by block
-    done-S-B          exists once block B of it is on disk
-    sum-S-P           a .npy total of the slices from position P, then 8 bytes: the first position not in it
+    done-S-B          exists once block B of it is on disk, and holds that block's checksum
+    sum-S-P           a .npy total of the slices from position P; 8 bytes with the first position that is
+                      not in it; and the checksum of both
+
+A checksum is 4 bytes of CRC-32, and numbers are little-endian. What fails its checksum is computed again.
 
 Every release must resume from every earlier version: add a migration here when the format changes.
+Version 1 had no checksums. It becomes version 2 with `unchecked` set, which trusts the files that lack one.
 """
 
 import hashlib
 import json
 import os
 import re
-import time
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..planner import saved
 from ..planner.errors import EinsumError
 from ..planner.network import Network, Operand
 from ..planner.plan import Plan
 from .arrays import Source, pieces, read_block, whole
-from .device import Buffer, wait
-from .file_array import FileArray, stamp_of
-from .folders import locked, replacing, sync, write_text
-from .runner import Runner
+from .file_array import FileArray, npy_header, stamp_of
+from .folders import locked, replacing, write_text
+from .progress import Progress
 
-FORMAT, VERSION = "triton-einsum checkpoint", 1
+FORMAT, VERSION = "triton-einsum checkpoint", 2
 _OURS = re.compile(r"stage-\d+\.npy|(done|sum)-\d+-\d+|\..*\.partial")
-_WORK_PER_SAVE = 4  # a total is saved again once its slices have taken this many times as long as saving
 
 
 def fingerprint(source: Source) -> dict[str, Any]:
@@ -51,6 +53,7 @@ class Checkpoint:
         self._network = network
         options = {"precision": precision, "conjugate": [x.conjugate for x in network.operands]}
         self._job = {"inputs": [fingerprint(source) for source in inputs], "options": options}
+        self._unchecked = False
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -80,11 +83,16 @@ class Checkpoint:
         advice = "restore them, or remove the folder to start again"
         try:
             state = json.loads(self._file.read_bytes())
-            if (state["format"], state["version"]) != (FORMAT, VERSION):
+            if state["format"] != FORMAT or state["version"] not in (1, VERSION):
                 raise EinsumError(
                     f"{self._file} has format version {state['version']!r}, "
-                    f"and this release reads {VERSION}; upgrade triton-einsum"
+                    f"and this release reads up to {VERSION}; upgrade triton-einsum"
                 )
+            if state["version"] == 1:
+                state["unchecked"] = True
+            elif state.pop("checksum") != _checksum(state):
+                raise ValueError("wrong checksum")
+            self._unchecked = state["unchecked"]
             plan = saved.from_json(state["plan"], self._network, f"the checkpoint in {self.folder}")
             if state["options"] != self._job["options"] or len(state["inputs"]) != len(self._inputs):
                 raise EinsumError(f"the options changed since the checkpoint in {self.folder}; {advice}")
@@ -102,7 +110,9 @@ class Checkpoint:
 
     def begin(self, plan: Plan) -> None:
         state = {"format": FORMAT, "version": VERSION, "plan": saved.to_json(plan), **self._job}
-        write_text(self._file, json.dumps(state), durable=True)
+        state["unchecked"] = self._unchecked
+        write_text(self._file, json.dumps(state | {"checksum": _checksum(state)}), durable=True)
+        self._plan = plan
 
     def stage_file(self, number: int, operand: Operand) -> FileArray:
         path = self.folder / f"stage-{number}.npy"
@@ -112,10 +122,13 @@ class Checkpoint:
                 marker.unlink()
             with replacing(path, durable=True) as partial:
                 FileArray.create(partial, operand)
+        with path.open("r+b") as stream:  # no block's checksum covers the header
+            stream.write(npy_header(operand))
         return file
 
-    def progress(self, number: int) -> "Progress":
-        return Progress(self.folder, number)
+    def progress(self, number: int) -> Progress:
+        """After `begin`."""
+        return Progress(self.folder, number, self._plan.stages[number].stage, self._unchecked)
 
     def remove(self) -> None:
         for path in self.folder.iterdir():
@@ -124,51 +137,5 @@ class Checkpoint:
         self._file.unlink()
 
 
-class Progress(NamedTuple):
-    """One stage's part of a checkpoint. It is all on disk, so a cluster's workers keep it up themselves."""
-
-    folder: Path
-    stage: int
-
-    def has_block(self, block: int) -> bool:
-        return (self.folder / f"done-{self.stage}-{block}").exists()
-
-    def finish_block(self, block: int, starts: Sequence[int]) -> None:
-        """`starts` has the first position of each total that went into the block."""
-        sync(self.folder / f"stage-{self.stage}.npy")
-        (self.folder / f"done-{self.stage}-{block}").touch()
-        for start in starts:
-            self._total_path(start).unlink(missing_ok=True)
-
-    def _total_path(self, start: int) -> Path:
-        return self.folder / f"sum-{self.stage}-{start}"
-
-    def add_up(self, runner: Runner, positions: range, then: int | None = None) -> Buffer:
-        """`Runner.add_up`, from the last saved total, saving it as it grows."""
-        device, path = runner.device, self._total_path(positions.start)
-        operand = runner.total_operand(positions.start // runner.stage.slices_per_block)
-        box, total, first = whole(operand.shape), None, positions.start
-        file = FileArray.at(str(path), operand)
-        if path.exists() and path.stat().st_size == file.end + 8:
-            with path.open("rb") as stream:
-                reached = int.from_bytes(os.pread(stream.fileno(), 8, file.end), "little")
-            if positions.start < reached <= positions.stop:
-                first, (total, transfer) = reached, device.load(file, box, runner.monitor.moved)
-                wait(transfer)
-                runner.monitor.slices_skipped += first - positions.start
-        next_save = 0.0
-
-        def save(reached: int, buffer: Buffer) -> None:
-            nonlocal next_save
-            # A whole block's total is about to be written as the block itself.
-            if reached - positions.start == runner.stage.slices_per_block or time.monotonic() < next_save:
-                return
-            device.synchronize()
-            start = time.monotonic()
-            with runner.monitor.phase("write"), replacing(path, durable=True) as partial:
-                wait(device.store(buffer, FileArray.create(partial, operand), box, runner.monitor.moved))
-                with open(partial, "ab") as stream:
-                    stream.write(reached.to_bytes(8, "little"))
-            next_save = time.monotonic() + _WORK_PER_SAVE * (time.monotonic() - start)
-
-        return runner.add_up(range(first, positions.stop), total, then, save)
+def _checksum(state: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(state, sort_keys=True).encode())

@@ -18,11 +18,11 @@ from ..planner.network import Operand
 from ..planner.plan import Plan
 from . import cluster_tasks as tasks
 from .arrays import files_of
-from .checkpoint import Progress
 from .devices import gpu_count
 from .execute import stages
 from .file_array import FileArray
 from .monitor import Monitor
+from .progress import Progress
 from .runner import Input
 
 # Both are fixed, so that the order of additions never depends on how many workers there are.

@@ -11,12 +11,12 @@ import numpy as np
 from ..planner.errors import EinsumError
 from ..planner.stage import Stage
 from .arrays import Array, MemoryArray, whole
-from .checkpoint import Progress
 from .device import Buffer, Device, wait
 from .devices import gpu_uuid, open_device
 from .dtypes import numpy_dtype
 from .gpu_device import GpuDevice
 from .monitor import Monitor
+from .progress import Progress
 from .runner import Bound, Input, Output, Runner
 
 

@@ -11,7 +11,7 @@ from .monitor import Monitor
 from .runner import Bound, Input, Load, Output, Runner
 
 if TYPE_CHECKING:
-    from .checkpoint import Progress
+    from .progress import Progress
 
 
 def stages(
@@ -50,7 +50,7 @@ class Executable:
     ) -> Transfer:
         """Compute everything. The last block may still be on its way to the output when this returns.
 
-        `inputs` are the operands, then any scale, addend and weight.
+        `inputs` are the operands, any scale, then each addend and its weight.
         """
         if self.plan.memory_limit:
             self.device.reserve(self.plan.memory_limit)

@@ -59,10 +59,12 @@ def command(output: str | None, **given: Any) -> int:
     from ..files.outputs import Destination
     from ..files.workspace import Workspace
     from ..job import open_job
-    from ..running import CheckFailed, Settings, run
+    from ..running import CheckFailed, Settings, check_apart, run
 
     settings = Settings(options.planning_from(given), *(given[name] for name in Settings._fields[1:]))
     destination = Destination(output)
+    if settings.checkpoint:
+        check_apart(destination, settings.checkpoint)
     with Workspace(destination.folder) as workspace, Inputs(workspace) as inputs:
         try:
             run(request, open_job(request, inputs), destination, workspace, settings)

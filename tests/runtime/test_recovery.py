@@ -1,5 +1,6 @@
 """Jobs that lose a process on the way: checkpoints, and a real Dask cluster on loopback."""
 
+import json
 import os
 import re
 import shutil
@@ -11,7 +12,10 @@ import distributed
 import numpy as np
 import pytest
 
+from triton_einsum.runtime.arrays import MemoryArray
+from triton_einsum.runtime.file_array import FileArray
 from triton_einsum.runtime.folders import locked
+from triton_einsum.runtime.progress import ending_of_total
 
 from ..support import DATA, assert_einsum, samples
 
@@ -86,17 +90,80 @@ def test_a_lost_result_file_is_computed_again(shell):
     np.testing.assert_allclose(shell.load("out.npy"), arrays[0] @ arrays[1], atol=1e-4)
 
 
-def test_version_1_resumes(shell):
-    """Its finished block holds 1000s and its saved total -1000s, so the result shows that both were used."""
-    shutil.copytree(DATA / "checkpoint-v1", shell.folder / "ck")
+def stored(shell, version):
+    """A checkpoint whose finished block holds 1000s and whose saved total -1000s, so that the result shows
+    which of them were used. Returns the command that resumes it."""
+    shutil.copytree(DATA / f"checkpoint-v{version}", shell.folder / "ck")
     shell.save(a=np.ones((4, 6), "int32"), b=np.ones((6, 3), "int32"))
     for name in ("a.npy", "b.npy"):
         os.utime(shell.folder / name, ns=(0, 0))
-    assert (
-        "resumed: 4 of 6"
-        in shell("ij,jk->ik", "a.npy", "b.npy", "--checkpoint", "ck", "-o", "out.npy").stderr
-    )
+    return "ij,jk->ik", "a.npy", "b.npy", "--checkpoint", "ck", "-o", "out.npy"
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_every_version_resumes(shell, version):
+    assert "resumed: 4 of 6" in shell(*stored(shell, version)).stderr
     assert shell.load("out.npy").tolist() == [[1000] * 3] * 2 + [[-996] * 3] * 2
+
+
+def test_version_1_resumes_after_another_stop(shell):
+    """The first try rewrites its description, and then fails its check."""
+    resume = stored(shell, 1)
+    shell(*resume, "--check", code=1)
+    assert json.loads((shell.folder / "ck/checkpoint.json").read_text())["version"] == 2
+    shell(*resume)
+    assert shell.load("out.npy").tolist() == [[1000] * 3] * 2 + [[-996] * 3] * 2
+
+
+NPY_HEADER_BYTES = 128
+
+
+@pytest.mark.parametrize(
+    ("name", "place", "block", "total"),
+    [
+        ("sum-0-3", NPY_HEADER_BYTES + 1, 1000, 6),
+        ("sum-0-3", -12, 1000, 6),  # the position that it has reached
+        ("stage-0.npy", NPY_HEADER_BYTES + 1, 6, -996),
+        ("stage-0.npy", 0, 1000, -996),
+        ("done-0-0", None, 6, -996),
+        ("sum-0-3", None, 1000, 6),
+    ],
+)
+def test_what_is_damaged_is_computed_again(shell, name, place, block, total):
+    """One byte is changed, or with no place the file loses its last four."""
+    resume, path = stored(shell, 2), shell.folder / "ck" / name
+    data = bytearray(path.read_bytes())
+    if place is None:
+        del data[-4:]
+    else:
+        data[place] ^= 1
+    path.write_bytes(data)
+    shell(*resume)
+    assert shell.load("out.npy").tolist() == [[block] * 3] * 2 + [[total] * 3] * 2
+
+
+def test_a_damaged_plan_is_refused(shell):
+    resume, path = stored(shell, 2), shell.folder / "ck/checkpoint.json"
+    path.write_text(path.read_text().replace('["j", 2]', '["j", 3]'))
+    assert "checkpoint.json is damaged" in shell.refusal(*resume)
+
+
+@pytest.mark.parametrize(
+    ("folder", "output"),
+    [
+        ("run", "run/out.npz:x"),
+        ("run", "run/stage-0.npy"),
+        ("link", "run/out.npy"),
+        ("new", "new"),
+        ("new/ck", "new"),
+    ],
+)
+def test_an_output_and_a_checkpoint_must_lie_apart(shell, folder, output):
+    shell.save(a=np.ones(4))
+    (shell.folder / "run").mkdir()
+    (shell.folder / "link").symlink_to("run")
+    assert "one inside the other" in shell.refusal("i", "a.npy", "--checkpoint", folder, "-o", output)
+    assert sorted(x.name for x in shell.folder.rglob("*")) == ["a.npy", "link", "run"]
 
 
 @pytest.fixture(scope="module")
@@ -133,13 +200,26 @@ def test_a_worker_is_killed_and_the_bits_stay(shell, cluster, name):
     assert not shell.leftovers()
 
 
-def test_a_clusters_job_resumes(shell, cluster):
+def test_a_clusters_job_resumes_from_its_saved_sums(shell, cluster):
     arguments, _ = prepare(shell, "one long sum")
     arguments += ("--cluster", cluster.scheduler.address)
     shell(*arguments, "-o", "whole.npy")
     killed_on_the_way(shell, arguments)
+    while any(cluster.run(lambda dask_worker: len(dask_worker.state.all_running_tasks)).values()):
+        time.sleep(0.01)  # tasks that had begun still save their sums
+
+    # A mark in one element of a saved sum shows that it was used, and the others that the bits stay.
+    path = min(shell.folder.glob("ck/sum-*"))
+    total, reached = np.load(path), int.from_bytes(path.read_bytes()[-12:-4], "little")
+    total[0, 0] += 1e6
+    with path.open("wb") as stream:
+        np.save(stream, total)
+    ending = ending_of_total(FileArray.at(str(path), MemoryArray(total).operand), path.name, reached)
+    path.write_bytes(path.read_bytes() + ending)
+
     shell(*arguments, "--checkpoint", "ck", "-o", "out.npy")
-    assert (shell.folder / "out.npy").read_bytes() == (shell.folder / "whole.npy").read_bytes()
+    difference = (shell.load("out.npy") - shell.load("whole.npy")).ravel()
+    assert difference[0] == pytest.approx(1e6) and not difference[1:].any()
 
 
 def test_a_path_that_workers_cannot_see(shell, cluster):
