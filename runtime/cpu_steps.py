@@ -5,6 +5,7 @@ from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
+from numpy._core.einsumfunc import einsum as numpy_einsum  # a user may have put ours at `np.einsum`
 
 from ..planner.contraction import Contraction, Strided
 from ..planner.dtypes import accumulator, double, is_complex, is_exact, itemsize, real
@@ -45,7 +46,9 @@ def _viewer(extents: Sequence[int], tensor: Strided, stretched: Sequence[int] = 
 
 def evaluator(contraction: Contraction) -> Evaluator:
     extents, operands, output, compute, addend = contraction
-    orphans = [mode for mode in range(len(extents)) if not any(x.strides[mode] for x in operands)]
+    # An expanded operand lacks modes that it stands for. The first is stretched along those that the
+    # product of the first two must have.
+    orphans = [mode for mode in range(len(extents)) if not any(x.strides[mode] for x in operands[:2])]
     viewers = [_viewer(extents, x, orphans if i == 0 else ()) for i, x in enumerate(contraction.tensors)]
     if not operands:
         return Evaluator(lambda addresses: viewers[0](addresses[0]).fill(0), [])
@@ -90,7 +93,7 @@ def _loop(contraction: Contraction, work: str) -> _Product:
             return np.asarray(np.add.reduce(arrays[0], summed, dtype, out, keepdims=True))
         arguments = [x for array in arrays for x in (array, modes)]
         target = None if out is None else out.squeeze(summed)
-        result = np.einsum(*arguments, kept, out=target, dtype=dtype, casting="unsafe")
+        result = numpy_einsum(*arguments, kept, out=target, dtype=dtype, casting="unsafe")
         return np.expand_dims(result, summed)
 
     return product

@@ -158,6 +158,18 @@ def assert_aligned_as_promised(launch, addresses):
         assert value % x.multiple == 0, (launch.name, x)
 
 
+def as_view(rng, array):
+    """An array of the same shape that is reversed, has gaps, is transposed or repeats along some axes."""
+    order = rng.sample(range(array.ndim), array.ndim)
+    steps = [rng.choice([1, 1, 1, -1, 2, -3]) for _ in order]
+    room = np.zeros([array.shape[axis] * abs(steps[axis]) + 1 for axis in order], array.dtype)
+    view = room.transpose(np.argsort(order)) if order else room
+    view = view[(*(slice(1, None) for _ in order), ...)][(*(slice(None, None, step) for step in steps), ...)]
+    view[...] = array
+    repeated = [slice(1) if rng.random() < 0.25 else slice(None) for _ in order]
+    return np.broadcast_to(view[(*repeated, ...)], array.shape)
+
+
 def network(equation, shapes, dtype="float32"):
     dtypes = [dtype] * len(shapes) if isinstance(dtype, str) else dtype
     return network_of(equation, [Operand(tuple(x), d) for x, d in zip(shapes, dtypes)], result_dtype(dtypes))

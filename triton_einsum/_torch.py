@@ -14,6 +14,7 @@ from torch.autograd import forward_ad
 from torch.utils.dlpack import from_dlpack
 
 from ._api import Settings
+from ._autocast import autocast
 from ._calls import ResidentCall, bind, name_of, operand_at
 from .planner.contraction import ALIGNMENT, alignment_of
 from .planner.dtypes import DTYPES
@@ -52,9 +53,8 @@ def einsum_of_tensors(
     kind = "cuda" if operands[0].is_cuda else "cpu" if operands[0].is_cpu else ""
     if dtype is not None:
         dtype = dtype if isinstance(dtype, torch.dtype) else _TORCH_DTYPES[name_of(dtype)]
-    elif kind and torch.is_autocast_enabled(kind) and len(operands) > 1:
-        half = torch.get_autocast_dtype(kind)
-        operands = [x.to(half) if x.is_floating_point() and x.dtype != torch.float64 else x for x in operands]
+    elif kind and torch.is_autocast_enabled(kind):
+        operands = autocast(equation, operands, kind, bool(settings[4]))
     if plain and kind:  # torch's dispatcher would cost more than the launch
         result = _compute(equation, operands, dtype, settings, (), (), place)
     else:

@@ -65,6 +65,45 @@ def test_autocast():
     torch.testing.assert_close(*(torch.autograd.grad(x.sum(), (a, b)) for x in (got, wanted)))
 
 
+@pytest.mark.parametrize(
+    ("equation", "shapes"),
+    [
+        ("i,j->ij", [(4096,), (2,)]),
+        ("...i,...i->...i", [(3, 5), (5,)]),
+        ("ij,k->ik", [(4, 5), (3,)]),
+        ("ij,jk->ik", [(4, 1), (1, 3)]),
+        ("ij,jk->ik", [(4, 1), (6, 3)]),
+        ("ij,ij->i", [(4, 6), (4, 6)]),
+        ("...i,...i", [(3, 5), (5,)]),
+        ("ij,j,jk->ik", [(9, 2), (2,), (2, 9)]),
+    ],
+)
+def test_autocast_rounds_where_torch_does(equation, shapes):
+    tensors = [100 * x.abs() for x in leaves(shapes, "float32")]
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(einsum(equation, *tensors), torch.einsum(equation, *tensors))
+
+
+@pytest.mark.parametrize(("equation", "last"), [("ij,jk,t->tik", (50,)), ("ij,jk,ik->ik", (9, 9))])
+def test_autocast_leaves_what_multiplies_a_finished_product(equation, last):
+    """torch also rounds that product, which we keep in float32."""
+    a, b, c = leaves([(9, 2), (2, 9), last], "float32")
+    with torch.autocast("cpu"):
+        got = einsum(equation, a, b, c)
+        assert got.dtype == torch.einsum(equation, a, b, c).dtype
+    torch.testing.assert_close(got, torch.einsum(equation, a.bfloat16().float(), b.bfloat16().float(), c))
+
+
+def test_autocast_compiles_in_one_graph():
+    def both(a):
+        with torch.autocast("cpu"):
+            return einsum("ij,kj", a, a), einsum("ij,kj->ikj", a, a)
+
+    (a,) = leaves([(3, 5)], "float32")
+    compiled = torch.compile(both, fullgraph=True, dynamic=True, backend="aot_eager")
+    assert [x.dtype for x in compiled(a)] == [torch.bfloat16, torch.float32]
+
+
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_compile_in_one_graph_with_dynamic_shapes(backend):
     def loss(function, a, b):

@@ -1,0 +1,47 @@
+"""Which operands autocast rounds to its half type: those that it does for `torch.einsum`."""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import lru_cache
+
+import torch
+
+from .planner.errors import EinsumError
+from .planner.network import Operand, labels_of, network_of
+
+
+def autocast(equation: str, tensors: Sequence[torch.Tensor], kind: str, words: bool) -> list[torch.Tensor]:
+    """On `cuda`, torch casts for the einsum as a whole. On `cpu`, it casts for the matrix products in it."""
+    if kind == "cuda":
+        wanted: Sequence[bool] = [True] * len(tensors)
+    else:  # only whether a size is 1 matters, so one answer serves a compiled graph's dynamic shapes
+        shapes = tuple([tuple([1 if size == 1 else 2 for size in x.shape]) for x in tensors])
+        wanted = _while_tracing(equation, shapes, words)
+    half = torch.get_autocast_dtype(kind)
+    return [
+        x.to(half) if cast and x.is_floating_point() and x.dtype != torch.float64 else x
+        for x, cast in zip(tensors, wanted)
+    ]
+
+
+@lru_cache(512)
+def _enter_a_product(equation: str, shapes: tuple[tuple[int, ...], ...], words: bool) -> tuple[bool, ...]:
+    """Operands that share a summed label, and those that can scale one of them beforehand."""
+    try:
+        network = network_of(equation, [Operand(shape, "float32") for shape in shapes], "float32", words)
+    except EinsumError:  # the call itself will say so, with the real sizes
+        return (False,) * len(shapes)
+    terms = [set(labels_of(term)) for term in network.terms]
+    uses = Counter(label for term in terms for label in term)
+    contracted = {label for label, count in uses.items() if count > 1 and label not in network.output}
+    multiplied = [term for term in terms if term & contracted]
+    needed = {label for label, count in uses.items() if count > 1 or label in network.output}
+    return tuple(any(term & needed <= other for other in multiplied) for term in terms)
+
+
+def _while_tracing(equation: str, shapes: tuple[tuple[int, ...], ...], words: bool) -> tuple[bool, ...]:
+    return _enter_a_product(equation, shapes, words)
+
+
+# What `torch.compiler.assume_constant_result` does, without the second that it takes to import the compiler.
+_while_tracing._dynamo_marked_constant = True  # type: ignore[attr-defined]
