@@ -1,6 +1,7 @@
 """One line of a batch, checked."""
 
 import json
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from ..planner.errors import EinsumError
 from ..planner.text import shorten
 from .files.names import STANDARD
 from .options import PRECISIONS, Request, parse_number
+from .repeats import note_repeated
 
 
 class Line(NamedTuple):
@@ -25,6 +27,11 @@ def _is_number(value: Any) -> bool:
     return type(value) in (int, float, str)
 
 
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+_ADDING = ("add", "add_scale")  # each takes one value or a list
 _FIELDS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "equation": (lambda x: isinstance(x, str), "a string"),
     "inputs": (lambda x: isinstance(x, list) and all(map(_is_name, x)), "a list of file names"),
@@ -34,22 +41,40 @@ _FIELDS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "dtype": (lambda x: x in list(DTYPES), f"one of {', '.join(DTYPES)}"),
     "conj": (lambda x: isinstance(x, list) and all(type(i) is int for i in x), "a list of operand numbers"),
     "scale": (_is_number, 'a number, or a string such as "1+2j"'),
-    "add": (_is_name, "a file name"),
-    "add_scale": (_is_number, 'a number, or a string such as "1+2j"'),
+    "add": (lambda x: all(map(_is_name, _as_list(x))), "a file name, or a list of them"),
+    "add_scale": (
+        lambda x: all(map(_is_number, _as_list(x))),
+        'a number, a string such as "1+2j", or a list',
+    ),
     "precision": (lambda x: x in PRECISIONS, " or ".join(PRECISIONS)),
 }
+
+
+def _with_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A field that stands twice means what an option does: every `add` counts, and otherwise the last."""
+    fields = dict(pairs)
+    for key, count in Counter(key for key, _ in pairs).items() if len(fields) < len(pairs) else ():
+        if key in _ADDING:
+            fields[key] = [x for name, value in pairs if name == key for x in _as_list(value)]
+        elif count > 1:
+            note_repeated(f"field {shorten(key)!r}", count)
+    return fields
 
 
 def decode(text: str) -> dict[str, Any]:
     if "\0" in text:
         raise EinsumError("the line is not UTF-8 text; save the jobs as UTF-8")
     try:
-        fields = json.loads(text.lstrip("\ufeff"))
+        fields = json.loads(text.lstrip("\ufeff"), object_pairs_hook=_with_repeats)
     except (ValueError, RecursionError) as error:
         raise EinsumError(f"the line is not valid JSON ({error}); write one object on each line") from None
     if not isinstance(fields, dict):
         raise EinsumError('a job is an object, such as {"equation": ..., "inputs": [...], "output": ...}')
     return {key: value for key, value in fields.items() if value is not None}
+
+
+def _number(value: float | str) -> complex:
+    return parse_number(value) if isinstance(value, str) else value
 
 
 def check(fields: dict[str, Any]) -> Line:
@@ -63,7 +88,8 @@ def check(fields: dict[str, Any]) -> Line:
         if key not in fields:
             raise EinsumError(f"field {key!r} is missing")
     given = {key: fields[key] for key in Request._fields if key in fields}
-    given |= {
-        key: parse_number(given[key]) for key in ("scale", "add_scale") if isinstance(given.get(key), str)
-    }
+    given["add"] = _as_list(fields.get("add", []))
+    given["add_scale"] = [_number(x) for x in _as_list(fields.get("add_scale", []))]
+    if "scale" in fields:
+        given["scale"] = _number(fields["scale"])
     return Line(Request(**given), fields["output"], fields.get("precision"))

@@ -90,7 +90,7 @@ class Pipeline:
 
     def _launch(self, line: batch_jobs.Line, started: _Started) -> None:
         request, stack = line.request, started.commit
-        self._wait_for_files([*request.inputs, *filter(None, [request.add])], line.output)
+        self._wait_for_files([*request.inputs, *request.add], line.output)
         destination = Destination(line.output)
         if (
             destination.stream
@@ -159,8 +159,8 @@ def _leads_elsewhere(text: str) -> bool:
 
 def _nameless(network: Network) -> Network:
     """Jobs that differ only in their files share a plan."""
-    addend = network.addend and network.addend._replace(name="")
-    return network._replace(operands=tuple(x._replace(name="") for x in network.operands), addend=addend)
+    operands, addends = (tuple(x._replace(name="") for x in xs) for xs in (network.operands, network.addends))
+    return network._replace(operands=operands, addends=addends)
 
 
 def _abandon(started: _Started, error: BaseException) -> None:

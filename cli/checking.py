@@ -44,8 +44,8 @@ def formula_of(request: Request, job: Job) -> Formula:
     count = len(job.network.operands)
     operands, others = job.sources[:count], job.sources[count:]
     terms, output = read_equation(request.equation, request.words, [len(x.operand.shape) for x in operands])
-    scale = None if request.scale is None else others[0]
-    added = None if request.add is None else (others[-2], others[-1])
+    scale = None if request.scale is None else others.pop(0)
+    added = list(zip(others[::2], others[1::2]))
     return Formula(terms, output, operands, job.network.dtype, request.conj, scale, added)
 
 

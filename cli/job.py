@@ -13,7 +13,7 @@ from ..planner.errors import EinsumError
 from ..planner.network import Network, Operand, network_of, with_addend
 from ..planner.path import from_path
 from ..planner.plan import Options, Plan, TooLarge, make_plan
-from ..planner.text import show_bytes
+from ..planner.text import plural, show_bytes
 from ..runtime.arrays import MemoryArray, Source
 from ..runtime.dtypes import numpy_dtype, result_dtype
 from .files.inputs import Inputs, container_at
@@ -25,7 +25,7 @@ SHAPE_DTYPE = "float32"  # of a bare shape that names none
 
 class Job(NamedTuple):
     network: Network
-    sources: list[Source]  # the operands, then any scale, addend and weight
+    sources: list[Source]  # the operands, any scale, then each addend and its weight
 
     @property
     def result(self) -> Operand:
@@ -47,25 +47,34 @@ def open_job(request: Request, inputs: Inputs, from_shape: Callable[[Operand], S
         x.operand._replace(conjugate=i in request.conj and is_complex(x.operand.dtype))
         for i, x in enumerate(sources)
     )
-    if request.add is None and request.add_scale is not None:
-        raise EinsumError("there is no array for the added scale to multiply; give one with --add")
-    added = [] if request.add is None else [source_of(request.add)]
-    scalars = [x for x in (request.scale, request.add_scale) if x is not None]
+    weights = _weights(request)
+    added = [source_of(text) for text in request.add]
+    scalars = [x for x in (request.scale, *request.add_scale) if x is not None]
     dtype = result_dtype((x.operand.dtype for x in sources + added), request.dtype, scalars)
     network = _network(request.equation, operands, dtype, request.words)
     if request.scale is not None:
         network = network._replace(scaled=True)
         sources.append(_scalar(request.scale, dtype, "the scale"))
-    if added:
-        network = with_addend(network, added[0].operand)
-        sources += [
-            *added,
-            _scalar(1 if request.add_scale is None else request.add_scale, dtype, "the added scale"),
-        ]
+    for addend, weight in zip(added, weights):
+        network = with_addend(network, addend.operand)
+        sources += [addend, _scalar(weight, dtype, "the added scale")]
     return Job(network, sources)
 
 
 _network = lru_cache(256)(network_of)
+
+
+def _weights(request: Request) -> Sequence[complex]:
+    """One for each added array."""
+    arrays, scales = len(request.add), len(request.add_scale)
+    if scales and not arrays:
+        raise EinsumError("there is no array for the added scale to multiply; give one with --add")
+    if scales not in (0, arrays):
+        raise EinsumError(
+            f"{plural(arrays, 'added array')} but {plural(scales, 'added scale')}; "
+            "give one --add-scale for each --add, in the same order"
+        )
+    return request.add_scale or [1] * arrays
 
 
 def _operand_names(request: Request, inputs: Inputs) -> Sequence[str]:

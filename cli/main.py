@@ -11,6 +11,7 @@ import click
 
 from .. import __version__
 from .errors import EXPECTED, describe, exit_code, printable
+from .repeats import mentioning_repeats
 from .stopping import run_and_exit
 
 COMMANDS = (
@@ -33,7 +34,10 @@ class Commands(click.Group):
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return import_module(f"{__package__}.commands.{cmd_name}").command if cmd_name in COMMANDS else None
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = import_module(f"{__package__}.commands.{cmd_name}").command
+        return mentioning_repeats(command)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

@@ -15,6 +15,7 @@ from ..planner.text import parse_bytes, shorten
 from ..runtime.devices import LAUNCHERS
 from ..triton_kernels.gpu import DESCRIBED
 from .errors import reading
+from .repeats import note_repeated
 
 F = TypeVar("F", bound=Callable[..., Any])
 PRECISIONS = ("full", "fast")
@@ -29,8 +30,8 @@ class Request(NamedTuple):
     dtype: str | None = None
     conj: Sequence[int] = ()
     scale: complex | None = None
-    add: str | None = None
-    add_scale: complex | None = None
+    add: Sequence[str] = ()
+    add_scale: Sequence[complex] = ()  # none, or one for each of `add`
 
 
 class Planning(NamedTuple):
@@ -80,6 +81,9 @@ def request_from(given: dict[str, Any]) -> Request:
     if not arguments:
         raise click.UsageError("Missing the equation and its operands, as in: einsum 'ij,jk->ik' a.npy b.npy")
     others = {name: given[name] for name in Request._fields[2:] if name in given}
+    if len(others.get("add", ())) == 1 and len(others["add_scale"]) > 1:
+        note_repeated("--add-scale", len(others["add_scale"]))
+        others["add_scale"] = others["add_scale"][-1:]
     return Request(arguments[0], arguments[1:], **others)
 
 
@@ -119,9 +123,13 @@ def dtype_option(text: str, default: str | None = None) -> Callable[[F], F]:
 
 sum_options = _together(
     click.option("--scale", type=parse_number, metavar="NUMBER", help="Multiply the einsum by this."),
-    click.option("--add", type=FILE, metavar="INPUT", help="Add this array to the result."),
+    click.option("--add", type=FILE, multiple=True, metavar="INPUT", help="Add this array to the result."),
     click.option(
-        "--add-scale", type=parse_number, metavar="NUMBER", help="Multiply the added array by this."
+        "--add-scale",
+        type=parse_number,
+        multiple=True,
+        metavar="NUMBER",
+        help="Multiply an added array by this: one for each --add.",
     ),
 )
 search_options = _together(

@@ -29,7 +29,7 @@ class Operand(NamedTuple):
 
 
 class Network(NamedTuple):
-    """`scale * einsum(operands) + weight * addend`, with labels as integers.
+    """`scale * einsum(operands)`, plus each addend times its weight, with labels as integers.
 
     A gradient's output may repeat a label, which writes a diagonal among zeros, and may carry a label
     that no operand has, which repeats the result along it.
@@ -43,7 +43,7 @@ class Network(NamedTuple):
     dtype: str
     rounded: frozenset[int] = frozenset()  # operands that are rounded to `dtype` before they are used
     scaled: bool = False
-    addend: Operand | None = None
+    addends: tuple[Operand, ...] = ()
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -162,4 +162,4 @@ def with_addend(network: Network, addend: Operand) -> Network:
         raise EinsumError(
             f"cannot add {addend.name} ({show_shape(addend.shape)}) to a result of shape {show_shape(shape)}"
         )
-    return network._replace(addend=addend)
+    return network._replace(addends=(*network.addends, addend))

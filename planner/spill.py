@@ -63,6 +63,6 @@ class Tree:
         part = network._replace(operands=operands, terms=terms, rounded=rounded)
         if not last:
             labels, file = self._file(root)
-            part = part._replace(output=labels, dtype=file.dtype, scaled=False, addend=None)
+            part = part._replace(output=labels, dtype=file.dtype, scaled=False, addends=())
             part = part._replace(rounded=rounded if file.dtype == network.dtype else frozenset())
         return Part(part, pairs, tuple(inputs), root)

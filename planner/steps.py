@@ -36,7 +36,7 @@ class Step(NamedTuple):
 class Steps(NamedTuple):
     """The body runs for each slice. The opening and the closing run for each block of the output."""
 
-    inputs: tuple[Operand, ...]  # the first nodes: the operands, then any scale, addend and weight
+    inputs: tuple[Operand, ...]  # the first nodes: the operands, any scale, then each addend and its weight
     nodes: tuple[Node, ...]
     opening: tuple[Step, ...]
     body: tuple[Step, ...]
@@ -59,7 +59,7 @@ def build_steps(network: Network, pairs: Sequence[tuple[int, int]], total_dtype:
     root = builder.contract(pairs)
     labels = labels_of(network.output)
     direct = (
-        not (network.scaled or network.addend)
+        not (network.scaled or network.addends)
         and len(builder.labels[root]) == len(network.output) - network.output.count(None)
         and (network.is_empty or is_complex(builder.nodes[root].dtype) == is_complex(network.dtype))
     )
@@ -90,7 +90,7 @@ class _Builder:
         if network.scaled:
             self.inputs.append(Operand((), accumulator(network.dtype), "scale"))
             terms.append(())
-        if addend := network.addend:
+        for addend in network.addends:
             self.inputs += [addend, Operand((), accumulator(network.dtype), "weight")]
             axes = network.output[len(network.output) - len(addend.shape) :]
             terms += [tuple(None if size == 1 else label for label, size in zip(axes, addend.shape)), ()]
@@ -229,11 +229,13 @@ class _Builder:
     def close(self, total: int, result: Node) -> list[Step]:
         """Scale, add, cast, and spread over the output's axes."""
         network, steps = self.network, []
-        weighted = None
-        if network.addend:
-            addend, weight = len(self.inputs) - 2, len(self.inputs) - 1
-            weighted = self.add(Node(labels_of(self.nodes[addend].axes), accumulator(network.dtype)))
-            steps.append(Step((addend, weight), weighted))
+        weighted: int | None = None  # the weighted addends so far
+        for addend in range(len(self.inputs) - 2 * len(network.addends), len(self.inputs), 2):
+            earlier, weight = weighted, addend + 1
+            held = {*self.labels[addend], *(() if earlier is None else self.labels[earlier])}
+            labels = tuple(label for label in labels_of(result.axes) if label in held)
+            weighted = self.add(Node(labels, accumulator(network.dtype)))
+            steps.append(Step((addend, weight), weighted, earlier))
         last = self.add(result)
         if len(labels_of(result.axes)) < len(result.axes) - result.axes.count(None):
             steps.append(Step((), last))

@@ -42,8 +42,8 @@ class Evaluation:
                         total += self._einsum(kept | part).reshape(total.shape)
                     if formula.scale:
                         total *= self._stretched(formula.scale, indices)
-                    if formula.added:
-                        addend, weight = (self._stretched(x, indices) for x in formula.added)
+                    for added in formula.added:
+                        addend, weight = (self._stretched(x, indices) for x in added)
                         total += weight * addend
                 yield indices, total
 

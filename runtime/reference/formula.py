@@ -16,7 +16,7 @@ _ELLIPSIS = "..."
 
 @dataclass(frozen=True)
 class Formula:
-    """`scale * einsum(operands) + weight * addend`. The planner has accepted it, so nothing is refused."""
+    """`scale * einsum(operands)` plus weighted addends. The planner accepted it, so nothing is refused."""
 
     terms: Sequence[Term]
     output: Term
@@ -24,7 +24,7 @@ class Formula:
     dtype: str  # of the result; the operands are cast to it first
     conjugated: Collection[int] = ()  # by their place among the operands
     scale: Source | None = None
-    added: tuple[Source, Source] | None = None  # the addend and its weight
+    added: Sequence[tuple[Source, Source]] = ()  # each addend and its weight
 
     @cached_property
     def extents(self) -> dict[Label, int]:

@@ -44,7 +44,7 @@ def rerun(
 
     wider = network._replace(
         operands=tuple(map(widened, network.operands)),
-        addend=network.addend and widened(network.addend),
+        addends=tuple(map(widened, network.addends)),
         dtype=dtype,
         rounded=frozenset(),
     )
