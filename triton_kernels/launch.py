@@ -81,6 +81,7 @@ class Launch(NamedTuple):
     warps: int
     stages: int = 1  # at most: fewer if the kernel would otherwise pass `shared_bytes`
     shared_bytes: int = 48 << 10
+    registers: int | None = None  # that ptxas may use; left to itself, it may spill to fit one more block
 
     def parameters(self) -> list[Pointer | Variable]:
         """What is passed at run time, in the order of the compiled kernel's parameters."""

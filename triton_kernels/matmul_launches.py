@@ -30,6 +30,8 @@ from .views import (
     view,
 )
 
+_ALL_REGISTERS = 255  # that a thread can have
+
 
 class Tiling(NamedTuple):
     m: int
@@ -111,9 +113,10 @@ class _Lowering:
     def add(self, kernel: str, name: str, arguments: tuple[Any, ...]) -> None:
         tile = self.choice.tile
         name = f"{name}_{self.product.compute}_{tile.m}x{tile.n}x{tile.k}"
-        self.builder.add(
-            Launch(kernel, name, (self.blocks, 1), arguments, tile.warps, tile.stages, self.gpu.shared_bytes)
-        )
+        # float64's narrow tiles need a little over 128 registers, and ptxas would spill in their main loop.
+        registers = _ALL_REGISTERS if self.product.compute == "float64" else None
+        resources = tile.warps, tile.stages, self.gpu.shared_bytes, registers
+        self.builder.add(Launch(kernel, name, (self.blocks, 1), arguments, *resources))
 
     def matmul(self, sides: Sequence[View], target: Tensor, flags: Pointer | None, name: str) -> None:
         a, b = ((sides[i], *(self.in_place(x, i) for x in self.sides[i].factors)) for i in (0, 1))

@@ -115,18 +115,24 @@ def test_other_gpus(target, dtype, precision):
     assert compiled(step, choose(step, gpu, precision, step.scratch_limit), gpu)
 
 
-@pytest.mark.skipif(triton_release() >= (3, 8), reason="split3 is slower there whatever its registers")
+@pytest.mark.skipif(triton_release() >= (3, 8), reason="these run at half speed there, whatever they spill")
 @pytest.mark.parametrize(
-    ("cases", "name"),
-    [("tccg", "ccsd_01"), ("tccg", "ccsd_02"), ("tccg", "ccsd_03"), ("applied", "proj_out")],
+    ("cases", "name", "dtype"),
+    [
+        ("tccg", "ccsd_01", "float32"),
+        ("tccg", "ccsd_02", "float32"),
+        ("tccg", "ccsd_03", "float32"),
+        ("applied", "proj_out", "float32"),
+        ("tccg", "ao2mo_01", "float64"),
+    ],
 )
-def test_split3_does_not_spill_in_its_main_loop(cases, name):
+def test_the_main_loop_does_not_spill(cases, name, dtype):
     (case,) = (x for x in suite(cases) if x["name"] == name)
-    (step,), gpu = steps_of(case["equation"], case["shapes"]), described("sm_90")
+    (step,), gpu = steps_of(case["equation"], case["shapes"], dtype), described("sm_90")
     choice = choose(step, gpu, "full", step.scratch_limit)
     (launch,) = (x for x in schedule(step, choice, gpu).launches if x.name.startswith("matmul"))
     loop = Listing(build(launch, gpu.capability, listings=False).cubin).main_loop()
-    assert choice.method == "split3" and not [x for x in loop if x.startswith(("LDL", "STL"))]
+    assert not [x for x in loop if x.startswith(("LDL", "STL"))]
 
 
 def test_tma():

@@ -37,6 +37,7 @@ def compile_launch(launch: Launch, capability: int) -> Any:
     options = {
         "num_warps": launch.warps,
         "num_stages": launch.stages,
+        "maxnreg": launch.registers,
         "enable_fp_fusion": True,
         "sanitize_overflow": False,
     }
