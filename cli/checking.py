@@ -27,16 +27,18 @@ from .job import Job
 from .options import Request
 
 _TF32_EPSILON = 2.0**-10
+_TERMS_PER_TRUNCATION = 8  # tensor cores cut their total short after adding so many, or more
 _LEAST_RERUN_BYTES = 64 << 20  # a limit that just fits the job may not fit it in double precision
 _FAILED = "check failed, so nothing was written"
 
 
 class _Tolerance(NamedTuple):
     share: float  # of the sum of the terms' magnitudes
+    own_share: float  # of the element's own magnitude
     least: float
 
-    def of(self, magnitudes: Array) -> Array:
-        return self.share * magnitudes + self.least
+    def of(self, wanted: Array, magnitudes: Array) -> Array:
+        return self.share * magnitudes + self.own_share * abs(wanted) + self.least
 
 
 def formula_of(request: Request, job: Job) -> Formula:
@@ -80,13 +82,20 @@ def check(
 
 def _tolerance(plan: Plan, precision: str) -> _Tolerance:
     dtype, operands = plan.network.dtype, len(plan.network.operands)
-    sums = [step.size(step.summed) for x in plan.stages for step, _ in contractions(x.stage, None)]
-    share = (operands + 16 + sum(map(sqrt, sums)) / 4) * float(limits(accumulator(dtype)).eps)
+    steps = [step for x in plan.stages for step, _ in contractions(x.stage, None)]
+    sums = [step.size(step.summed) for step in steps]
+    epsilon, last_rounding = float(limits(accumulator(dtype)).eps), 0.0
+    share = (operands + 16 + sum(map(sqrt, sums)) / 4) * epsilon
     if dtype in HALVES:
-        share += (operands + 1) * float(limits(dtype).eps)
+        # The result's own rounding is of its value. Against its terms' magnitudes, it would pass anything.
+        last_rounding = float(limits(dtype).eps)
+        stored = sum(step.output.dtype in HALVES for step in steps[:-1])
+        scaled = sum(len(step.operands[2:]) for step in steps if step.compute in HALVES)
+        on_the_way = (stored + scaled) * last_rounding + sum(sums) / _TERMS_PER_TRUNCATION * epsilon
+        share += min(on_the_way, operands * last_rounding)
     if precision == "fast" and real(accumulator(dtype)) == "float32":
         share += 2 * operands * _TF32_EPSILON
-    return _Tolerance(share, float(limits(dtype).smallest_subnormal))
+    return _Tolerance(share, last_rounding, float(limits(dtype).smallest_subnormal))
 
 
 def _against_numpy(
@@ -96,7 +105,10 @@ def _against_numpy(
     magnitudes = (tile for _, tile in Evaluation(formula, schedule, magnitudes=True).tiles())
     for indices, wanted in Evaluation(formula, schedule).tiles():
         found.add(
-            indices, gather(result, indices), wanted, tolerance.of(next(magnitudes)) if tolerance else 0
+            indices,
+            gather(result, indices),
+            wanted,
+            tolerance.of(wanted, next(magnitudes)) if tolerance else 0,
         )
     return found
 
@@ -117,7 +129,7 @@ def _against_rerun(
     if tolerance is None:
         return compare(result, wanted, lambda *_: 0)
     magnitudes = again("float64", magnitudes=True)
-    return compare(result, wanted, lambda box, _: tolerance.of(read_block(magnitudes, box)))
+    return compare(result, wanted, lambda box, values: tolerance.of(values, read_block(magnitudes, box)))
 
 
 def _verdict(found: Comparison, against: str, dtype: str) -> tuple[bool, str]:

@@ -85,7 +85,7 @@ def choices(contraction: Contraction, gpu: Gpu) -> list[tuple[float, Choice]]:
     tile = _tile(contraction)
     blocks = ceil_div(batch, tile.k) * ceil_div(m, tile.m) * ceil_div(n, tile.n)
     turns = ceil_div(blocks * tile.warps, _WARPS * gpu.multiprocessors) * _WARPS // tile.warps
-    terms = turns * tile.k * k  # that the busiest multiprocessor adds to a tile
+    terms = turns * tile.k * (k + 1)  # that the busiest multiprocessor adds to a tile, the first all zeros
     a, b = (itemsize(x.dtype) for x in contraction.operands)
     cache = terms * (tile.m * a + tile.n * b) / _L2_BYTES_PER_SECOND
     rate = _MULTIPLY_ADDS_PER_SECOND[accumulator(contraction.compute)]

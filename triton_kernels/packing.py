@@ -10,12 +10,10 @@ from .product import Side
 from .summing import zero_padding
 from .transposing import Row, Twist, transpose
 from .views import (
-    PADDING,
     PAIR,
     PAIR_OUT,
     Builder,
     Order,
-    Part,
     Tensor,
     ceil_div,
     modes_of,
@@ -77,9 +75,9 @@ def pack(
     )
     if pitch > length and not padded:
         zero_padding(builder, packed, planes * rows, length, pitch, gpu)
-    builder.extents[PADDING] = pitch
-    flat = packed._replace(strides={PADDING: 1} | outer_strides)
-    return Packed(flat, [Part(PADDING, pitch)], rows * pitch)
+    padded_row = builder.new_mode(pitch)
+    flat = packed._replace(strides={padded_row: 1} | outer_strides)
+    return Packed(flat, builder.order([padded_row]), rows * pitch)
 
 
 def _twists(side: Side) -> list[Twist]:

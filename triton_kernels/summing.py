@@ -12,7 +12,6 @@ from .product import pinned
 from .transposing import transpose
 from .views import (
     NEGATE_IMAGINARY,
-    PADDING,
     PAIR,
     SHARE,
     Builder,
@@ -185,8 +184,9 @@ def combine(
 def zero_padding(builder: Builder, tensor: Tensor, rows: int, used: int, pitch: int, gpu: Gpu) -> None:
     """Zero the end of each of a packed tensor's rows, from `used` to `pitch`."""
     shares = builder.extents.get(SHARE, 1)
-    builder.extents |= {PADDING: pitch - used, PADDING - 1: rows}
-    ends = tensor._replace(strides={PADDING: 1, PADDING - 1: pitch}, offset=used)
+    ends = tensor._replace(
+        strides={builder.new_mode(pitch - used): 1, builder.new_mode(rows): pitch}, offset=used
+    )
     work = empty_sum(builder, ends, list(ends.strides))
     _launch(builder, work, _tile(builder, work, gpu), name="pad")
     builder.extents[SHARE] = shares

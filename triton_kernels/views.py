@@ -12,7 +12,6 @@ from .launch import Axis, Launch, Mode, Pointer, Schedule, Type, Variable, View,
 PAIR = -1  # the two halves of a complex number
 PAIR_OUT = -2  # the same in a product's result, where PAIR is summed
 SHARE = -3  # the partial results of a split sum
-PADDING = -4
 
 NEGATE_IMAGINARY = 0b1010  # `View.signs` that conjugate, when the last index is PAIR
 NEGATE_ODD_ROWS = 0b1100  # the same, when it is the index before the last
@@ -135,6 +134,12 @@ class Builder:
 
     def order(self, modes: Iterable[int]) -> list[Part]:
         return [Part(mode, self.extents[mode]) for mode in modes]
+
+    def new_mode(self, extent: int) -> int:
+        """A mode of the lowering's own, such as a padded row."""
+        mode = min(SHARE, *self.extents) - 1
+        self.extents[mode] = extent
+        return mode
 
     def scratch(self, dtype: str, strides: Mapping[int, int], count: int) -> Tensor:
         self._scratch.append(count * itemsize(dtype))

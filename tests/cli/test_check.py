@@ -30,6 +30,13 @@ def spoiled(job, plan, engine, sink, *rest):
     sink.write((range(333, 334), range(444, 445)), np.float32([1000]).view(np.uint8))
 running._compute = spoiled
 """
+A_BLOCK_OF_THE_SUM_IS_LOST = """
+from triton_einsum.runtime import cpu
+prepare = cpu.CpuDevice.prepare
+def shorter(self, step, *rest):
+    return prepare(self, step._replace(extents=tuple(min(n, 4096 - 64) for n in step.extents)), *rest)
+cpu.CpuDevice.prepare = shorter
+"""
 # What a large job meets, at a size that a test can afford.
 LITTLE_TIME = """
 from triton_einsum.runtime.reference import schedule
@@ -55,6 +62,12 @@ def test_a_fault_in_the_planner_fails_the_check(shell):
     shell.save(a=np.arange(9.0).reshape(3, 3))
     assert "numpy.einsum on every element" in verdict(shell, "ii", "a.npy")
     assert "3.0 for 12.0" in verdict(planted(shell, STRIDES_DO_NOT_ADD_UP), "ii", "a.npy", code=1)
+
+
+def test_a_half_type_hides_no_lost_terms(shell):
+    shell.save(a=samples([(8, 4096)], "bfloat16")[0], b=samples([(1,), (8, 4096)], "bfloat16")[1])
+    verdict(shell, "ik,jk", "a.npy", "b.npy")
+    verdict(planted(shell, A_BLOCK_OF_THE_SUM_IS_LOST), "ik,jk", "a.npy", "b.npy", code=1)
 
 
 def test_a_fault_in_the_planner_shows_in_a_sample(shell):

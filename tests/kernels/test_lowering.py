@@ -137,6 +137,13 @@ def test_each_kernel_widens_past_2_pow_31(equation, shapes, dtype):
     assert Type("int64") in [leaf for _, leaf in leaves(main.arguments)]
 
 
+def test_a_packed_operand_just_past_2_pow_31_is_widened():
+    """Its rows are padded to another length than the other operand's."""
+    choice, (launches, _) = default("ij,kj->ik", [(64, 33_816_577), (32, 33_816_577)], gpu=DESCRIBED["sm_86"])
+    (main,) = (x for x in launches if x.name.startswith("matmul"))
+    assert choice.pack == (True, True) and Type("int64") in [leaf for _, leaf in leaves(main.arguments)]
+
+
 def test_division_by_multiplication_is_exact():
     rng = random.Random(0)
     for extent in [

@@ -164,7 +164,8 @@ def test_doctor(gpu):
         "driver",
         90,
     )
-    assert {x["kernel"] for x in found["tests"]} == {"transpose", "multiply_sum", "matmul", "planes", "apply"}
+    kernels = {"transpose", "multiply_sum", "matmul", "planes", "lanes", "apply"}
+    assert {x["kernel"] for x in found["tests"]} == kernels
 
 
 def test_numpy_arrays_from_python_leave_the_threads_gpu_alone(gpu):

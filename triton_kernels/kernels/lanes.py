@@ -13,6 +13,14 @@ from .matmul import place
 
 
 @triton.jit
+def repeated(item: tl.tuple, COUNT: tl.constexpr) -> tl.tuple:
+    items = ()
+    for _ in tl.static_range(COUNT):
+        items = items + (item,)  # noqa: RUF005 - Triton has no starred items
+    return items
+
+
+@triton.jit
 def fetch_line(
     view: tl.tuple,
     first: tl.tensor,
@@ -25,7 +33,7 @@ def fetch_line(
     line = ()
     for i in tl.static_range(COUNT):
         numbers = fetch_numbers(view, (first + i, tl.zeros((1, 1), batch.dtype) + k, batch), ACCUMULATOR)
-        line = line + (numbers,)  # noqa: RUF005 - Triton has no starred items
+        line = line + (numbers,)  # noqa: RUF005
     return line
 
 
@@ -53,19 +61,17 @@ def lanes(a: tl.tuple, b: tl.tuple, target: tl.tuple, tiling: tl.tuple, ACCUMULA
     n = (column * tiling.warps_n + warp % tiling.warps_n).to(tiling.index_type) * tiling.n
 
     zeros = tl.zeros((tiling.warps_m * tiling.warps_n, tiling.lanes), ACCUMULATOR)
-    totals = ()
-    for _ in tl.static_range(tiling.m * tiling.n):
-        totals = totals + ((zeros, zeros),)  # noqa: RUF005
+    totals = repeated((zeros, zeros), tiling.m * tiling.n)
 
     # The patch's registers leave room for few warps, so each loads its next term while it uses this one.
-    left = fetch_line(a, m, tiling.m, 0, batch, ACCUMULATOR)
-    right = fetch_line(b, n, tiling.n, 0, batch, ACCUMULATOR)
-    for k in range(1, tiling.terms):
+    # The first turn uses zeros and the last loads a term again, which keeps the code to compile short.
+    left, right = repeated((zeros, zeros), tiling.m), repeated((zeros, zeros), tiling.n)
+    for turn in range(tiling.terms + 1):
+        k = tl.minimum(turn, tiling.terms - 1)
         next_left = fetch_line(a, m, tiling.m, k, batch, ACCUMULATOR)
         next_right = fetch_line(b, n, tiling.n, k, batch, ACCUMULATOR)
         totals = add_products(totals, left, right, tiling.complex)
         left, right = next_left, next_right
-    totals = add_products(totals, left, right, tiling.complex)
 
     for i in tl.static_range(tiling.m * tiling.n):
         put_numbers(target, (m + i // tiling.n, n + i % tiling.n, batch), totals[i][0], totals[i][1])
