@@ -8,7 +8,7 @@ import click
 import torch
 
 import triton_einsum
-from triton_einsum.cli.tables import table
+from triton_einsum.runtime.report.tables import table
 
 from .common import Row
 from .host_figures import CALL_HEADER, call_cells

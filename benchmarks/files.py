@@ -16,9 +16,9 @@ from statistics import median
 import click
 import numpy as np
 
-from triton_einsum.cli.tables import table
-from triton_einsum.planner.network import Operand
-from triton_einsum.runtime.samples import Sample
+from triton_einsum.planner.language.network import Operand
+from triton_einsum.runtime.arrays.samples import Sample
+from triton_einsum.runtime.report.tables import table
 
 from . import peers
 from .common import EINSUM, RESULTS, Row, cores, python_path, save

@@ -11,17 +11,17 @@ from functools import cached_property, partial
 
 import torch
 
-from triton_einsum.cli.precompiling import launches_of
-from triton_einsum.planner.network import Operand, network_of
+from triton_einsum.cli.jobs.kernels import launches_of
+from triton_einsum.planner.language.network import Operand, network_of
 from triton_einsum.planner.plan import Options, Plan, make_plan
-from triton_einsum.runtime.arrays import MemoryArray
-from triton_einsum.runtime.description import equation_of
-from triton_einsum.runtime.device import Buffer, Device
-from triton_einsum.runtime.gpu_device import GpuDevice
-from triton_einsum.runtime.profiler import measure
-from triton_einsum.runtime.program import Program, contractions
-from triton_einsum.runtime.torch_arrays import from_numpy, to_numpy
-from triton_einsum.runtime.trial import download, upload
+from triton_einsum.runtime.arrays.blocks import MemoryArray
+from triton_einsum.runtime.arrays.torch_arrays import from_numpy, to_numpy
+from triton_einsum.runtime.devices.base import Buffer, Device
+from triton_einsum.runtime.devices.cuda.base import GpuDevice
+from triton_einsum.runtime.execute.instructions import Program, contractions
+from triton_einsum.runtime.measure.profiler import measure
+from triton_einsum.runtime.measure.sample_step import download, upload
+from triton_einsum.runtime.report.description import equation_of
 
 from . import cutensor, peers
 from .cases import Case

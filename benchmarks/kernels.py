@@ -6,10 +6,10 @@ from pathlib import Path
 
 import click
 
-from triton_einsum.cli.pictures import save_picture
-from triton_einsum.cli.tables import table
-from triton_einsum.runtime.devices import open_device
-from triton_einsum.runtime.gpu_device import GpuDevice
+from triton_einsum.cli.display.pictures import save_picture
+from triton_einsum.runtime.devices.cuda.base import GpuDevice
+from triton_einsum.runtime.devices.registry import open_device
+from triton_einsum.runtime.report.tables import table
 
 from . import peers
 from .cases import SUITES, cases_of

@@ -6,10 +6,10 @@ from statistics import geometric_mean, median
 
 import click
 
-from triton_einsum.cli.tables import table
-from triton_einsum.planner.network import Operand, labels_of, network_of
+from triton_einsum.planner.language.network import Operand, labels_of, network_of
 from triton_einsum.planner.search.order import EFFORTS, find_order
 from triton_einsum.planner.search.problem import Problem
+from triton_einsum.runtime.report.tables import table
 
 from .common import FOLDER
 

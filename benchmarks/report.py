@@ -11,7 +11,7 @@ from pathlib import Path
 
 import click
 
-from triton_einsum.cli.pictures import save_picture
+from triton_einsum.cli.display.pictures import save_picture
 from triton_einsum.runtime.folders import write_text
 
 from .common import RESULTS, ROOT

@@ -10,7 +10,8 @@ from typing import Any, NoReturn
 import click
 
 from .. import __version__
-from .errors import EXPECTED, describe, exit_code, printable
+from ..planner.text import printable
+from .errors import EXPECTED, describe, exit_code
 from .repeats import mentioning_repeats
 from .stopping import run_and_exit
 

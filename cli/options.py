@@ -1,20 +1,19 @@
 """Options that several commands share. Importing this does not load NumPy."""
 
-import json
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import click
 
 from ..planner.dtypes import DTYPES
-from ..planner.equation import MAX_LENGTH
 from ..planner.errors import EinsumError
+from ..planner.language.equation import MAX_LENGTH
 from ..planner.search.order import EFFORTS
 from ..planner.search.problem import OBJECTIVES
 from ..planner.text import parse_bytes, shorten
-from ..runtime.devices import LAUNCHERS
+from ..runtime.devices.registry import LAUNCHERS
+from ..runtime.reading import read_text
 from ..triton_kernels.gpu import DESCRIBED
-from .errors import reading
 from .repeats import note_repeated
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -56,21 +55,6 @@ def _limit(text: str) -> int:
     if size := parse_bytes(text):
         return size
     raise EinsumError("it must be more than 0")
-
-
-def read_text(path: str, most: int = -1) -> str:
-    try:
-        with reading(path), open(path, encoding="utf-8-sig") as file:
-            return file.read(most)
-    except UnicodeDecodeError as error:
-        raise EinsumError(f"{path} is not UTF-8 text; save it as UTF-8") from error
-
-
-def read_json(path: str) -> Any:
-    try:
-        return json.loads(read_text(path))
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise EinsumError(f"{path} is not valid JSON: {error}") from error
 
 
 def request_from(given: dict[str, Any]) -> Request:

@@ -6,7 +6,7 @@ import click
 
 
 def note_repeated(name: str, count: int) -> None:
-    from .progress import note
+    from .display.progress import note
 
     note(f"{name} is given {count} times, and only the last is used")
 

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from .dtypes import itemsize
 from .errors import EinsumError
-from .network import Network, labels_of
-from .path import Path, to_path
+from .language.network import Network, labels_of
+from .memory.slicing import Slicer, estimate_seconds
+from .memory.spill import Subtree, Tree
+from .memory.stage import Stage
 from .search.order import EXACT_OPERANDS, find_order
+from .search.path import Path, to_path
 from .search.problem import Pairs, Problem
-from .slicing import Slicer, estimate_seconds
-from .spill import Part, Tree
-from .stage import Stage
 from .text import show_bytes
 
 _TOLERATED_OVERHEAD = 1.25  # past this, it pays to look for an intermediate to keep on disk
@@ -28,7 +28,7 @@ class Options(NamedTuple):
     spill: bool = True  # whether an intermediate may be kept on disk between stages
 
 
-class Staged(NamedTuple):
+class PlannedStage(NamedTuple):
     """A stage, and its place in the order's tree."""
 
     inputs: tuple[int, ...]  # operands, or the roots of earlier stages
@@ -40,7 +40,7 @@ class Staged(NamedTuple):
 class Plan:
     network: Network
     pairs: tuple[tuple[int, int], ...]
-    stages: tuple[Staged, ...]
+    stages: tuple[PlannedStage, ...]
     memory_limit: int | None = None
 
     @property
@@ -104,10 +104,10 @@ def spread(plan: Plan, slices: int) -> Plan:
     """The same order in about so many slices for each stage, where that is not wasteful."""
     tree, roots = Tree(plan.network, list(plan.pairs)), [x.root for x in plan.stages]
     stages = []
-    for staged in plan.stages:
-        part = tree.part(staged.root, roots)
-        stage = Slicer(part.network, part.pairs).spread(staged.stage, slices, plan.memory_limit)
-        stages.append(staged._replace(stage=stage))
+    for planned in plan.stages:
+        part = tree.part(planned.root, roots)
+        stage = Slicer(part.network, part.pairs).spread(planned.stage, slices, plan.memory_limit)
+        stages.append(planned._replace(stage=stage))
     return replace(plan, stages=tuple(stages))
 
 
@@ -115,7 +115,7 @@ def assemble(network: Network, pairs: Pairs, chunks: Mapping[int, dict[int, int]
     """The plan with these decisions. `chunks` has each stage's chunks by label, under the stage's root."""
     tree = Tree(network, pairs)
     parts = [tree.part(root, chunks) for root in sorted(chunks)]
-    stages = [Staged(x.inputs, x.root, Slicer(x.network, x.pairs).stage(chunks[x.root])) for x in parts]
+    stages = [PlannedStage(x.inputs, x.root, Slicer(x.network, x.pairs).stage(chunks[x.root])) for x in parts]
     return Plan(network, tuple(pairs), tuple(stages), limit)
 
 
@@ -138,7 +138,7 @@ def _slicing_orders(network: Network, options: Options, limit: int) -> Iterator[
     yield _search(network, options, size_limit=max(1, limit / 4 / itemsize(network.dtype)))
 
 
-def _seconds(stages: Sequence[Staged]) -> float:
+def _seconds(stages: Sequence[PlannedStage]) -> float:
     return sum(estimate_seconds(x.stage) for x in stages)
 
 
@@ -147,18 +147,18 @@ class _Fitter:
 
     def __init__(self, tree: Tree, limit: int, spill: bool) -> None:
         self.tree, self.limit, self.spill = tree, limit, spill
-        self.known: dict[int, tuple[Staged, ...]] = {}
+        self.known: dict[int, tuple[PlannedStage, ...]] = {}
 
-    def fit(self, root: int) -> tuple[Staged, ...]:
+    def fit(self, root: int) -> tuple[PlannedStage, ...]:
         if root not in self.known:
-            choices: list[tuple[Staged, ...]] = [(self._stage(self.tree.part(root, ())),)]
+            choices: list[tuple[PlannedStage, ...]] = [(self._stage(self.tree.part(root, ())),)]
             for cut in self.tree.below(root) if self.spill else ():
                 choices.append((*self.fit(cut), self._stage(self.tree.part(root, (cut,)))))
             self.known[root] = min(choices, key=self._rank)
         return self.known[root]
 
-    def _stage(self, part: Part) -> Staged:
-        return Staged(part.inputs, part.root, Slicer(part.network, part.pairs).fit(self.limit))
+    def _stage(self, part: Subtree) -> PlannedStage:
+        return PlannedStage(part.inputs, part.root, Slicer(part.network, part.pairs).fit(self.limit))
 
-    def _rank(self, stages: tuple[Staged, ...]) -> tuple[int, float]:
+    def _rank(self, stages: tuple[PlannedStage, ...]) -> tuple[int, float]:
         return max(self.limit, *(x.stage.peak_bytes for x in stages)), _seconds(stages)

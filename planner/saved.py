@@ -6,9 +6,9 @@ Every release must read every earlier version: add a migration here when the for
 from typing import Any
 
 from .errors import EinsumError
-from .network import Network
-from .path import from_path
+from .language.network import Network
 from .plan import Plan, assemble
+from .search.path import from_path
 from .text import plural, shorten, show_shape
 
 FORMAT, VERSION = "triton-einsum plan", 1

@@ -52,3 +52,8 @@ def plural(count: int, one: str, many: str = "") -> str:
 
 def shorten(text: str, most: int = 60) -> str:
     return text if len(text) <= most else f"{text[: most - 3]}..."
+
+
+def printable(text: str) -> str:
+    """With control characters escaped, so that a name can neither break a line nor steer a terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -11,15 +11,15 @@ import ml_dtypes
 import numpy as np
 
 from triton_einsum.planner.dtypes import DTYPES
-from triton_einsum.planner.network import Operand, network_of
+from triton_einsum.planner.language.network import Operand, network_of
 from triton_einsum.planner.plan import Options, make_plan
-from triton_einsum.runtime.arrays import MemoryArray
-from triton_einsum.runtime.device import wait
-from triton_einsum.runtime.dtypes import numpy_dtype, result_dtype
-from triton_einsum.runtime.execute import Executable
-from triton_einsum.runtime.monitor import Monitor
-from triton_einsum.runtime.program import contractions
-from triton_einsum.runtime.samples import random_values
+from triton_einsum.runtime.arrays.blocks import MemoryArray
+from triton_einsum.runtime.arrays.dtypes import numpy_dtype, result_dtype
+from triton_einsum.runtime.arrays.samples import random_values
+from triton_einsum.runtime.devices.base import wait
+from triton_einsum.runtime.execute.executable import Executable
+from triton_einsum.runtime.execute.instructions import contractions
+from triton_einsum.runtime.execute.monitor import Monitor
 from triton_einsum.triton_kernels.launch import Pointer
 
 ROOT = Path(__file__).parent.parent

@@ -5,12 +5,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from ._settings import Optimize, Settings, settings_of
 from .planner.errors import EinsumError
-
-# How to plan and run, as strings: they key the caches, and pass through a torch operator.
-# The order, the precision, the memory limit, the device, and "words" or "".
-Settings = tuple[str, str, str, str, str]
-Optimize = bool | str | Sequence[Any] | None
 
 
 def einsum(
@@ -46,7 +42,7 @@ def einsum(
         DeviceError: The GPU, its driver or the compiler failed. It is a RuntimeError.
     """
     text, arrays = _split(equation, operands)
-    settings = _settings(optimize, precision, memory_limit, device, words)
+    settings = settings_of(optimize, precision, memory_limit, device, words)
     return _dispatch(text, arrays, out, dtype, settings, (order or "K").upper(), casting)
 
 
@@ -68,7 +64,7 @@ def plan(
     from ._calls import plan_shapes
 
     text, arrays = _split(equation, operands)
-    settings = _settings(optimize, precision, memory_limit, device, words)
+    settings = settings_of(optimize, precision, memory_limit, device, words)
     shapes, description = plan_shapes(text, arrays, dtype, settings)
     return Plan(text, shapes, dtype, (str(description["path"]), *settings[1:]), description)
 
@@ -99,25 +95,9 @@ class Plan:
         return _dispatch(self._equation, operands, out, self._dtype, self._settings, "K", "same_kind")
 
     def __repr__(self) -> str:
-        from .cli.tables import plan_table
+        from .runtime.report.tables import plan_table
 
         return plan_table(self._description)
-
-
-def _settings(
-    optimize: Optimize, precision: str, limit: int | str | None, device: str | None, words: bool
-) -> Settings:
-    if not (optimize is None or isinstance(optimize, str | bool)):  # a path, perhaps of NumPy's integers
-        optimize = [
-            [int(i) for i in x] if hasattr(x, "__len__") and not isinstance(x, str) else x for x in optimize
-        ]
-    return (
-        f"{optimize}",
-        precision,
-        "" if limit is None else f"{limit}",
-        f"{device or ''}",
-        "words" if words else "",
-    )
 
 
 def _split(first: Any, rest: tuple[Any, ...]) -> tuple[str, Sequence[Any]]:

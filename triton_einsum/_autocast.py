@@ -7,7 +7,7 @@ from functools import lru_cache
 import torch
 
 from .planner.errors import EinsumError
-from .planner.network import Operand, labels_of, network_of
+from .planner.language.network import Operand, labels_of, network_of
 
 
 def autocast(equation: str, tensors: Sequence[torch.Tensor], kind: str, words: bool) -> list[torch.Tensor]:

@@ -7,23 +7,23 @@ from typing import Any
 
 import numpy as np
 
-from ._api import Settings
+from ._settings import Settings
 from .planner.dtypes import DTYPES
 from .planner.errors import EinsumError
-from .planner.network import Network, Operand, network_of
-from .planner.path import from_path
+from .planner.language.network import Network, Operand, network_of
+from .planner.memory.stage import Layout, dense_layout
 from .planner.plan import Options, Plan, make_plan
+from .planner.search.path import from_path
 from .planner.search.problem import OBJECTIVES
-from .planner.stage import Layout, dense_layout
 from .planner.text import parse_bytes, shorten
-from .runtime.arrays import memory_order
-from .runtime.device import Buffer, Device, wait
-from .runtime.dtypes import dtype_name, result_dtype
-from .runtime.execute import Executable
-from .runtime.host import HostDevice
-from .runtime.monitor import Monitor
-from .runtime.resident import Resident
-from .runtime.runner import Input, Output
+from .runtime.arrays.blocks import memory_order
+from .runtime.arrays.dtypes import dtype_name, result_dtype
+from .runtime.devices.base import Buffer, Device, wait
+from .runtime.devices.host import HostDevice
+from .runtime.devices.resident import Resident
+from .runtime.execute.executable import Executable
+from .runtime.execute.monitor import Monitor
+from .runtime.execute.slices import Input, Output
 
 # What NumPy and opt_einsum call their searches. The order is always chosen: False never means a slow loop.
 _OTHERS_SEARCHES = (
@@ -87,7 +87,7 @@ def plan_network(network: Network, settings: Settings, free: int | None = None) 
 def plan_shapes(
     equation: str, arrays: Sequence[Any], dtype: Any, settings: Settings
 ) -> tuple[list[tuple[int, ...]], dict[str, Any]]:
-    from .runtime.description import describe
+    from .runtime.report.description import describe
     from .triton_kernels.gpu import H100
 
     wanted, operands = None if dtype is None else name_of(dtype), []
@@ -117,10 +117,12 @@ class ResidentCall:
         self._layouts = layouts
         plan = plan_network(network, settings)
         self._executable = Executable(plan, device, settings[1])
-        bound = self._executable.bound[0]
-        self._result = bound.stage.steps.result
+        prepared = self._executable.prepared[0]
+        self._result = prepared.stage.steps.result
         self.sliced = plan.slices > 1
-        self._program = None if self.sliced else bound.program(bound.stage.extents, dict(enumerate(layouts)))
+        self._program = (
+            None if self.sliced else prepared.program(prepared.stage.extents, dict(enumerate(layouts)))
+        )
 
     def __call__(self, buffers: Sequence[Buffer], result: Buffer) -> None:
         """`result` is dense, and zeroed if the plan is sliced: a gradient's diagonal skips blocks of it."""

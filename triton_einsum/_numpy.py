@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from ._api import Settings
 from ._calls import ResidentCall, bind, name_of, operand_at, plan_network, run_with_transfers
-from .planner.contraction import alignment_of
+from ._settings import Settings
 from .planner.errors import EinsumError
-from .planner.network import Operand
-from .planner.stage import Layout
-from .runtime.arrays import Array, Derived, MemoryArray, Source
-from .runtime.device import Buffer, Device
-from .runtime.devices import open_device
-from .runtime.dtypes import dtype_name, numpy_dtype, promote
-from .runtime.execute import Executable
-from .runtime.host import HostDevice
+from .planner.language.network import Operand
+from .planner.memory.stage import Layout
+from .planner.steps.contraction import alignment_of
+from .runtime.arrays.blocks import Array, MappedSource, MemoryArray, Source
+from .runtime.arrays.dtypes import dtype_name, numpy_dtype, promote
+from .runtime.devices.base import Buffer, Device
+from .runtime.devices.host import HostDevice
+from .runtime.devices.registry import open_device
+from .runtime.execute.executable import Executable
 
 
 def is_foreign(operand: Any) -> bool:
@@ -76,13 +76,13 @@ def _cast(array: Any, dtype: str) -> Array | Source:
     if isinstance(array, np.ndarray):
         return array.astype(numpy_dtype(dtype), copy=False)
     source = _source(array)
-    return source if source.operand.dtype == dtype else Derived(source, dtype, np.asarray)
+    return source if source.operand.dtype == dtype else MappedSource(source, dtype, np.asarray)
 
 
 def _source(array: Any) -> Source:
     """Of a NumPy array, a dataset, or what is a source already."""
     if _is_dataset(array):
-        from .runtime.dataset_array import DatasetArray
+        from .runtime.arrays.dataset_array import DatasetArray
 
         return DatasetArray(array)
     return MemoryArray(array) if isinstance(array, np.ndarray) else array

@@ -13,18 +13,18 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils.dlpack import from_dlpack
 
-from ._api import Settings
 from ._autocast import autocast
 from ._calls import ResidentCall, bind, name_of, operand_at
-from .planner.contraction import ALIGNMENT, alignment_of
+from ._settings import Settings
 from .planner.dtypes import DTYPES
 from .planner.errors import EinsumError
-from .planner.gradient import gradient
-from .planner.network import Network, Operand
-from .planner.stage import Layout
-from .runtime.device import Buffer, Device
-from .runtime.devices import open_device
-from .runtime.torch_arrays import from_numpy
+from .planner.language.gradient import gradient
+from .planner.language.network import Network, Operand
+from .planner.memory.stage import Layout
+from .planner.steps.contraction import ALIGNMENT, alignment_of
+from .runtime.arrays.torch_arrays import from_numpy
+from .runtime.devices.base import Buffer, Device
+from .runtime.devices.registry import open_device
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _TORCH_DTYPES = {name: getattr(torch, name) for name in DTYPES}

@@ -1,1 +1,1 @@
-"""The kernels, and the choice of kernel and tile for a step. Only `kernels/` imports Triton."""
+"""From a contraction to kernel launches. Only `jit/` and the files named `*kernel.py` import Triton."""

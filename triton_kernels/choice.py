@@ -2,7 +2,18 @@
 
 from typing import NamedTuple
 
-MATMUL_VARIANTS = ("planes", "tma", "lanes")  # kernels that users know as `matmul`
+from ..planner.steps.contraction import Contraction
+from .gpu import Gpu
+
+
+class Demand(NamedTuple):
+    """What a choice is made for."""
+
+    contraction: Contraction
+    gpu: Gpu
+    precision: str  # "fast" allows TF32
+    scratch: int  # the most bytes that the step may use beside its tensors
+    tuning: bool  # whether the runners-up are wanted too, to be timed
 
 
 class Tile(NamedTuple):
@@ -32,7 +43,7 @@ class Choice(NamedTuple):
         packed = "".join(name for name, pack in zip("ab", self.pack) if pack)
         notes = [
             "x".join(map(str, sizes)),
-            self.kernel if self.kernel in MATMUL_VARIANTS else self.method.removeprefix("native"),
+            self.kernel if self.kernel in ("planes", "tma", "lanes") else self.method.removeprefix("native"),
             f"split {self.shares}" * (self.shares > 1),
             f"pack {packed}" * bool(packed),
             "relay" * self.relay,

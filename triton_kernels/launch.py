@@ -74,7 +74,7 @@ class View(NamedTuple):
 
 
 class Launch(NamedTuple):
-    kernel: str  # "module.function" under kernels/
+    kernel: str  # the Triton function, from this package down: "gate.kernel.apply"
     name: str  # what a profiler shows
     grid: tuple[int, int]
     arguments: tuple[Any, ...]

@@ -6,8 +6,8 @@ mode of extent 2. The smaller is read as 2 x 2 blocks, in which conjugating eith
 
 from typing import NamedTuple
 
-from ..planner.contraction import Contraction
 from ..planner.dtypes import is_complex
+from ..planner.steps.contraction import Contraction
 from .launch import View
 from .views import NEGATE_ODD_ROWS, PAIR, PAIR_OUT, Builder, Tensor, scalars, size_of
 
@@ -68,10 +68,10 @@ class Product(NamedTuple):
 
 
 def product_of(contraction: Contraction) -> Product | None:
-    """None where the step's factors or dtypes have no place in a product."""
+    """None where the step has no two operands, or its factors or dtypes have no place in a product."""
     operands, output = contraction.operands, contraction.output
     paired = [is_complex(x.dtype) for x in operands[:2]]
-    if contraction.addend or is_complex(output.dtype) != any(paired):
+    if len(operands) < 2 or contraction.addend or is_complex(output.dtype) != any(paired):
         return None
     batch, left, right, summed = contraction.groups
     sides = [Side(scalars(operands[0], 0), left), Side(scalars(operands[1], 1), right)]
@@ -99,6 +99,11 @@ def product_of(contraction: Contraction) -> Product | None:
         sides[i] = sides[i]._replace(factors=(*sides[i].factors, factor))
     target = scalars(output, len(operands), PAIR_OUT)
     return Product(sides[0], sides[1], target, tuple(on_output), batch, summed, contraction.compute)
+
+
+def number_type(contraction: Contraction) -> str:
+    """What a product's numbers are to the planner: complex, or else the type they are multiplied in."""
+    return contraction.output.dtype if is_complex(contraction.output.dtype) else contraction.compute
 
 
 def pinned(modes: list[int]) -> list[int]:

@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from math import gcd, prod
 from typing import NamedTuple
 
-from ..planner.contraction import ALIGNMENT, Contraction, Strided, dense_strides
 from ..planner.dtypes import DTYPES, is_complex, itemsize, real
+from ..planner.steps.contraction import ALIGNMENT, Contraction, Strided, dense_strides
 from .launch import Axis, Launch, Mode, Pointer, Schedule, Type, Variable, View, variable
 
 # Modes that the lowering adds to a contraction's own, which count from 0.
@@ -34,7 +34,7 @@ class Tensor(NamedTuple):
         return sorted(modes, key=lambda mode: abs(self.stride(mode)) or 1 << 63)
 
 
-class Part(NamedTuple):
+class Digit(NamedTuple):
     """Every `step`th index of a mode: the whole mode, or a factor of it."""
 
     mode: int
@@ -42,7 +42,7 @@ class Part(NamedTuple):
     step: int = 1
 
 
-Order = Sequence[Part]  # the parts of one flat index, fastest first
+Order = Sequence[Digit]  # the parts of one flat index, fastest first
 
 
 def scalars(strided: Strided, slot: int, pair: int = PAIR) -> Tensor:
@@ -89,7 +89,7 @@ def vector_width(tensor: Tensor, axes: Sequence[list[tuple[int, int]]]) -> tuple
     return None, 1
 
 
-def interleave(modes: Order, large: Tensor, small: Tensor, room: int) -> tuple[list[Part], int]:
+def interleave(modes: Order, large: Tensor, small: Tensor, room: int) -> tuple[list[Digit], int]:
     """Order modes that two tensors share so that `room` consecutive indices hold a contiguous run of each.
 
     The order starts with factors of the large tensor's fastest modes, then of the small one's. Also
@@ -104,7 +104,7 @@ def interleave(modes: Order, large: Tensor, small: Tensor, room: int) -> tuple[l
         return orders[0], 0
     if not leads[0]:
         return orders[1], 0
-    taken: list[Part] = []
+    taken: list[Digit] = []
     rest = dict(by_mode)
     # The small tensor gets a 32-byte sector, and the large one the room that is left.
     for tensor, order, wanted in zip((large, small), orders, (min(room // sector, 32), sector)):
@@ -115,8 +115,8 @@ def interleave(modes: Order, large: Tensor, small: Tensor, room: int) -> tuple[l
                 break
             factor = gcd(extent, power_of_two(ceil_div(wanted, run * done)), room // size_of(taken))
             if factor > 1:
-                taken.append(Part(mode, factor, step))
-                rest[mode] = Part(mode, extent // factor, step * factor)
+                taken.append(Digit(mode, factor, step))
+                rest[mode] = Digit(mode, extent // factor, step * factor)
             run *= done * factor
         if run == 1:
             return orders[0], 0
@@ -132,8 +132,8 @@ class Builder:
         self._scratch: list[int] = []
         self._launches: list[Launch] = []
 
-    def order(self, modes: Iterable[int]) -> list[Part]:
-        return [Part(mode, self.extents[mode]) for mode in modes]
+    def order(self, modes: Iterable[int]) -> list[Digit]:
+        return [Digit(mode, self.extents[mode]) for mode in modes]
 
     def new_mode(self, extent: int) -> int:
         """A mode of the lowering's own, such as a padded row."""

@@ -17,8 +17,8 @@ from pathlib import Path
 
 import click
 
+from triton_einsum.runtime.compile.kernel_cache import kernel_folder
 from triton_einsum.runtime.folders import locked
-from triton_einsum.runtime.kernel_cache import kernel_folder
 
 from ..common import RESULTS, ROOT, commit, python_path
 from .parts import MACHINE, PARTS, Setup

@@ -2,7 +2,7 @@
 
 from multiprocessing.connection import Connection
 
-from triton_einsum.runtime.devices import open_device
+from triton_einsum.runtime.devices.registry import open_device
 
 from ..cases import cases_of
 from ..common import Row

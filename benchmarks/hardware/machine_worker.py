@@ -2,8 +2,8 @@
 
 from multiprocessing.connection import Connection
 
-from triton_einsum.runtime.devices import driver_version, open_device
-from triton_einsum.runtime.gpu_device import GpuDevice
+from triton_einsum.runtime.devices.cuda.base import GpuDevice
+from triton_einsum.runtime.devices.registry import driver_version, open_device
 
 from .. import peers
 from ..common import Row

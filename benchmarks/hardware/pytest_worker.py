@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from triton_einsum.runtime.device import Device
-from triton_einsum.runtime.devices import open_device
+from triton_einsum.runtime.devices.base import Device
+from triton_einsum.runtime.devices.registry import open_device
 
 from ..common import Row
 from .parts import FAILED, SKIPPED, Request, Setup

@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from triton_einsum.cli.tables import table
 from triton_einsum.planner.text import shorten
+from triton_einsum.runtime.report.tables import table
 
 from ..host_figures import CALL_HEADER, FILE_HEADER, call_cells, file_cells
 from ..kernel_figures import HEADER, PEER_NAMES, groups_of

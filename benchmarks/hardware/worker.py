@@ -9,7 +9,7 @@ from multiprocessing.connection import Connection
 from typing import NoReturn
 
 from triton_einsum import DeviceError
-from triton_einsum.runtime.device import Device
+from triton_einsum.runtime.devices.base import Device
 
 from ..common import Row, first_line
 from .parts import FAILED, FAULTED, PASSED, Request, Setup

@@ -2,7 +2,7 @@ from typing import Any
 
 import click
 
-from ...runtime.devices import wake
+from ...runtime.devices.registry import wake
 from .. import options
 from ..errors import FAILED
 
@@ -26,8 +26,8 @@ def command(jobs: str, device: str, launcher: str, precision: str, **given: Any)
     """
     wake(device)
 
-    from ..batching import Pipeline, open_jobs
-    from ..running import announce_device
+    from ..jobs.batch import Pipeline, open_jobs
+    from ..jobs.run import announce_device
 
     with open_jobs(jobs) as lines:
         pipeline = Pipeline(announce_device(device, launcher), options.planning_from(given), precision)

@@ -3,18 +3,17 @@ from typing import Any
 
 import click
 
-from ...planner.text import plural, show_bytes
-from ...runtime import kernel_cache
-from ...runtime.compiler import Compiler
-from ...runtime.devices import open_device
+from ...planner.text import plural, printable, show_bytes
+from ...runtime.compile import kernel_cache
+from ...runtime.compile.compiler import Compiler
+from ...runtime.compile.tuning import tuned_folder
+from ...runtime.devices.cuda.base import GpuDevice
+from ...runtime.devices.registry import open_device
 from ...runtime.folders import cache_folder
-from ...runtime.gpu_device import GpuDevice
-from ...runtime.tuning import tuned_folder
 from .. import options
-from ..errors import printable
-from ..job import plan_for
-from ..precompiling import launches_of, target_gpu
-from ..shapes import job_of_shapes
+from ..jobs.job import plan_for
+from ..jobs.kernels import launches_of, target_gpu
+from ..jobs.shapes import job_of_shapes
 
 
 @click.group("cache", invoke_without_command=True, short_help="Show, clear or pre-warm the kernel cache.")

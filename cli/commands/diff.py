@@ -7,14 +7,14 @@ import numpy as np
 
 from ...planner.dtypes import is_exact
 from ...planner.text import show_shape
-from ...runtime.arrays import Array
-from ...runtime.dtypes import limits
-from ...runtime.reference.comparison import compare
+from ...runtime.arrays.blocks import Array
+from ...runtime.arrays.dtypes import limits
+from ...runtime.arrays.workspace import Workspace
+from ...runtime.measure.reference.comparison import compare
 from .. import options
+from ..display.summary import facts
 from ..errors import FAILED
 from ..files.inputs import Inputs
-from ..files.workspace import Workspace
-from ..summary import facts
 
 
 def _epsilon(dtype: str) -> float:

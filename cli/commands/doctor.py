@@ -8,14 +8,14 @@ import click
 
 from ... import __version__
 from ...planner.errors import DeviceError
-from ...planner.text import show_bytes
-from ...runtime.devices import driver_version, open_device
+from ...planner.text import printable, show_bytes
+from ...runtime.devices.cuda.base import GpuDevice
+from ...runtime.devices.cuda.requirements import missing_build_tool
+from ...runtime.devices.registry import driver_version, open_device
 from ...runtime.folders import cache_folder
-from ...runtime.gpu_device import GpuDevice
-from ...runtime.requirements import missing_build_tool
-from ...runtime.self_test import self_test
+from ...runtime.measure.self_test import self_test
 from .. import options
-from ..errors import FAILED, printable
+from ..errors import FAILED
 
 _PACKAGES = ("numpy", "triton", "torch", "cuda-bindings", "distributed", "h5py", "safetensors", "matplotlib")
 _REASONS = {

@@ -2,7 +2,7 @@ from typing import Any
 
 import click
 
-from ...runtime.devices import wake
+from ...runtime.devices.registry import wake
 from .. import options
 from ..options import FILE
 
@@ -30,8 +30,8 @@ def command(wrt: tuple[int, ...], outputs: tuple[str, ...], cotangent: str | Non
     request = options.request_from(given)
     wake(given["device"])
 
-    from ..gradients import write_gradients
-    from ..running import Settings
+    from ..jobs.grad import write_gradients
+    from ..jobs.run import Settings
 
     settings = Settings(
         options.planning_from(given), given["device"], given["launcher"], given["precision"], given["verbose"]

@@ -6,14 +6,15 @@ from typing import Any
 import click
 
 from ...planner import saved
-from ...runtime.description import describe
+from ...runtime.report.description import describe
+from ...runtime.report.tables import plan_table
 from ...triton_kernels.gpu import DESCRIBED
-from .. import options, tree
+from .. import options
+from ..display import tree
+from ..display.pictures import check_picture, save_picture
 from ..files.outputs import check_writable, written
-from ..job import plan_for
-from ..pictures import check_picture, save_picture
-from ..shapes import job_of_shapes
-from ..tables import plan_table
+from ..jobs.job import plan_for
+from ..jobs.shapes import job_of_shapes
 
 
 @click.command("plan", short_help="Show the steps, cost and memory of an einsum without running it.")

@@ -7,18 +7,20 @@ import click
 
 from ...planner.errors import EinsumError
 from ...planner.text import plural, show_bytes
-from ...runtime.devices import open_device
-from ...runtime.kernel_device import KernelDevice
-from ...runtime.monitor import Monitor
-from ...runtime.profiler import Profiler
-from .. import options, profile_views, profiling
+from ...runtime.devices.kernel_device import KernelDevice
+from ...runtime.devices.registry import open_device
+from ...runtime.execute.monitor import Monitor
+from ...runtime.measure.profiler import Profiler
+from .. import options
+from ..display import profile as profile_views
+from ..display.pictures import check_picture, save_picture
+from ..display.progress import note, process_age
 from ..files.outputs import check_writable, written
 from ..files.targets import Target, check_apart
-from ..job import plan_for
-from ..pictures import check_picture, save_picture
-from ..precompiling import target_gpu
-from ..progress import note, process_age
-from ..shapes import job_of_shapes
+from ..jobs import profile as profiling
+from ..jobs.job import plan_for
+from ..jobs.kernels import target_gpu
+from ..jobs.shapes import job_of_shapes
 
 
 @click.command(

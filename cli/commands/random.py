@@ -4,14 +4,14 @@ import numpy as np
 from ...planner.dtypes import itemsize
 from ...planner.errors import EinsumError
 from ...planner.text import plural
-from ...runtime.arrays import pieces, whole
-from ...runtime.samples import random_values
+from ...runtime.arrays.blocks import pieces, whole
+from ...runtime.arrays.samples import random_values
+from ...runtime.arrays.workspace import Workspace
 from .. import options
 from ..files.names import parse_shape
 from ..files.outputs import Destination
 from ..files.targets import check_apart
-from ..files.workspace import Workspace
-from ..job import SHAPE_DTYPE
+from ..jobs.job import SHAPE_DTYPE
 
 
 @click.command("random", short_help="Write seeded random arrays of given shapes.")

@@ -2,7 +2,7 @@ from typing import Any
 
 import click
 
-from ...runtime.devices import parse_device, wake
+from ...runtime.devices.registry import parse_device, wake
 from .. import options
 from ..errors import FAILED
 from ..options import FILE
@@ -55,11 +55,11 @@ def command(output: str | None, **given: Any) -> int:
         wake(given["device"])
     parse_device(given["device"])
 
+    from ...runtime.arrays.workspace import Workspace
     from ..files.inputs import Inputs
     from ..files.outputs import Destination
-    from ..files.workspace import Workspace
-    from ..job import open_job
-    from ..running import CheckFailed, Settings, check_apart, run
+    from ..jobs.job import open_job
+    from ..jobs.run import CheckFailed, Settings, check_apart, run
 
     settings = Settings(options.planning_from(given), *(given[name] for name in Settings._fields[1:]))
     destination = Destination(output)

@@ -2,10 +2,10 @@ import json
 
 import click
 
+from ...runtime.arrays.workspace import Workspace
 from .. import options
+from ..display.summary import facts, print_summary
 from ..files.inputs import Inputs, is_pipe
-from ..files.workspace import Workspace
-from ..summary import facts, print_summary
 
 
 @click.command("show", short_help="Show an array's shape, dtype, range and corners.")

@@ -8,18 +8,18 @@ from functools import partial
 from typing import IO, TYPE_CHECKING
 
 from ...planner.errors import EinsumError
-from ...runtime.arrays import MemoryArray, Source
-from ...runtime.file_array import FileArray
-from ..errors import reading
-from ..progress import note
-from .containers import FOREIGN, container_at, kind_by_start, kind_of, module_of
+from ...runtime.arrays.blocks import MemoryArray, Source
+from ...runtime.arrays.file_array import FileArray
+from ...runtime.arrays.formats.containers import FOREIGN, container_at, kind_by_start, kind_of, module_of
+from ...runtime.arrays.formats.npy import MAGIC, MAGIC_BYTES, read_exactly, read_header, read_stream
+from ...runtime.arrays.workspace import Workspace
+from ...runtime.reading import reading
+from ..display.progress import note
 from .names import STANDARD, Name, parse_index, resolve, which_member
-from .npy import MAGIC, MAGIC_BYTES, read_exactly, read_header, read_stream
-from .workspace import Workspace
 
 if TYPE_CHECKING:
-    from .library_array import LibraryArray
-    from .npz import Archive
+    from ...runtime.arrays.formats.library_array import LibraryArray
+    from ...runtime.arrays.formats.npz import Archive
 
 __all__ = ["Inputs", "container_at", "is_pipe"]
 
@@ -132,7 +132,7 @@ class Inputs(ExitStack):
         return kind
 
     def _open_archive(self, name: str, path: str, status: os.stat_result | None) -> None:
-        from .npz import Archive
+        from ...runtime.arrays.formats.npz import Archive
 
         self._archives[name] = Archive(path, _shown(name), status)
         self.callback(self._archives[name].close)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ...planner.dtypes import DTYPES
 from ...planner.errors import EinsumError
-from ...planner.network import MAX_RANK, Operand
+from ...planner.language.network import MAX_RANK, Operand
 from ...planner.text import plural, shorten
 
 STANDARD = "-"
@@ -70,15 +70,6 @@ def _nearest(member: str, members: list[str]) -> list[str]:
         scores[name] = max(likeness(x) for x in {full, ending})
     close = [name for name in members if scores[name] >= _LIKENESS]
     return sorted(close, key=lambda name: -scores[name])[:_NEAREST]
-
-
-def require_utf8(file: str, member: str) -> None:
-    try:
-        member.encode()
-    except UnicodeEncodeError:
-        raise EinsumError(
-            f"{file} can only hold names in UTF-8, and {member!r} is not; choose another"
-        ) from None
 
 
 def parse_shape(text: str, dtype: str) -> Operand | None:

@@ -8,13 +8,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO
 
-from ...planner.network import Operand
-from ...planner.stage import Box
-from ...runtime.arrays import Bytes, Sink, copy
-from ...runtime.file_array import FileArray, npy_header
+from ...planner.language.network import Operand
+from ...planner.memory.stage import Box
+from ...runtime.arrays.blocks import Bytes, Sink, copy
+from ...runtime.arrays.file_array import FileArray, npy_header
+from ...runtime.arrays.formats.containers import module_of
+from ...runtime.arrays.workspace import Workspace
 from ...runtime.folders import locked, put_in_place, replacing
-from ..progress import note
-from .containers import module_of
+from ..display.progress import note
 from .names import STANDARD
 from .targets import (
     Target,
@@ -25,7 +26,6 @@ from .targets import (
     is_stream,
     misleading_name,
 )
-from .workspace import Workspace
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
 
@@ -114,7 +114,7 @@ class Destination:
         """From a finished temporary file, which may be gone afterwards."""
         with self._named_errors():
             if self.summary:
-                from ..summary import print_summary
+                from ..display.summary import print_summary
 
                 print_summary(file)
             elif self.stream:

@@ -7,7 +7,7 @@ from itertools import combinations
 from typing import NamedTuple
 
 from ...planner.errors import EinsumError
-from .containers import FOREIGN, SUFFIXES, container_at
+from ...runtime.arrays.formats.containers import FOREIGN, SUFFIXES, container_at
 from .names import STANDARD, readings
 
 _DESCRIPTORS = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/fd/")

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from triton_einsum.runtime.devices import open_device
-from triton_einsum.runtime.driver.calls import call, cu
+from triton_einsum.runtime.devices.cuda.driver.calls import call, cu
+from triton_einsum.runtime.devices.registry import open_device
 
 HERE = Path(__file__).parent
 WILD_STORE = b""".version 8.0\n.target sm_90\n.address_size 64

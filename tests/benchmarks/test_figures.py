@@ -14,7 +14,7 @@ from benchmarks.cases import cases_of
 from benchmarks.hardware.results import Results
 from benchmarks.kernel_figures import TARGETS, groups_of
 from benchmarks.kernel_timing import KernelTimer, allowed_error, plan_of
-from triton_einsum.runtime.cpu import CpuDevice
+from triton_einsum.runtime.devices.cpu.device import CpuDevice
 
 
 def made_up(gpu="A GPU", small=False, tests="first", **parts):

@@ -10,20 +10,20 @@ from ..support import Shell, samples
 # Of a repeated label's strides only the last counts, so a trace sums the first row.
 STRIDES_DO_NOT_ADD_UP = """
 import inspect, textwrap
-from triton_einsum.planner import stage
+from triton_einsum.planner.memory import stage
 source = textwrap.dedent(inspect.getsource(stage.Stage.contraction))
 assert "+= stride" in source
 exec(source.replace("+= stride", "= stride"), vars(stage))
 stage.Stage.contraction = stage.contraction
 """
 OUTPUT_IS_REVERSED = """
-from triton_einsum.planner import equation
+from triton_einsum.planner.language import equation
 output = equation._output
 equation._output = lambda *terms: output(*terms)[::-1]
 """
 ONE_ELEMENT_IS_WRONG = """
 import numpy as np
-from triton_einsum.cli import running
+from triton_einsum.cli.jobs import run as running
 compute = running._compute
 def spoiled(job, plan, engine, sink, *rest):
     compute(job, plan, engine, sink, *rest)
@@ -31,7 +31,7 @@ def spoiled(job, plan, engine, sink, *rest):
 running._compute = spoiled
 """
 A_BLOCK_OF_THE_SUM_IS_LOST = """
-from triton_einsum.runtime import cpu
+from triton_einsum.runtime.devices.cpu import device as cpu
 prepare = cpu.CpuDevice.prepare
 def shorter(self, step, *rest):
     return prepare(self, step._replace(extents=tuple(min(n, 4096 - 64) for n in step.extents)), *rest)
@@ -39,7 +39,7 @@ cpu.CpuDevice.prepare = shorter
 """
 # What a large job meets, at a size that a test can afford.
 LITTLE_TIME = """
-from triton_einsum.runtime.reference import schedule
+from triton_einsum.runtime.measure.reference import schedule
 schedule._MOST_WORK, schedule._WORK_PER_ELEMENT = {}, 0
 """
 ONLY_A_SAMPLE, NO_NUMPY = LITTLE_TIME.format(10**6), LITTLE_TIME.format(0)

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from .test_containers import assert_refused, command
-from .test_files import A, assert_same, folder, npy, npz, read, write  # noqa: F401
+from .files.test_containers import assert_refused, command
+from .files.test_files import A, assert_same, folder, npy, npz, read, write  # noqa: F401
 
 
 @pytest.mark.parametrize("rest", [b"", npy(-A)], ids=["nothing", "an array"])

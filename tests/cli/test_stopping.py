@@ -12,8 +12,8 @@ from ..support import Shell
 PROGRAM = """
 import os, shutil, signal, time
 from triton_einsum.cli import main, stopping
-from triton_einsum.cli.files import safetensors
-from triton_einsum.runtime.file_array import FileArray
+from triton_einsum.runtime.arrays.formats import safetensors
+from triton_einsum.runtime.arrays.file_array import FileArray
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)

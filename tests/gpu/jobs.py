@@ -5,9 +5,9 @@ from unittest import mock
 import numpy as np
 
 from triton_einsum.planner.plan import Options, make_plan
-from triton_einsum.runtime.peers import Reference
-from triton_einsum.runtime.program import Program
-from triton_einsum.runtime.samples import Sample
+from triton_einsum.runtime.arrays.samples import Sample
+from triton_einsum.runtime.execute.instructions import Program
+from triton_einsum.runtime.measure.peers import Reference
 
 from ..support import network, run_on
 

@@ -14,7 +14,7 @@ def _has_a_real_gpu():
     """Asked in another process, so that this one does not load a driver."""
     if "GPUSIM_FOLDER" in os.environ:  # under tests/gpusim/run
         return False
-    code = "from triton_einsum.runtime.devices import gpu_count; assert gpu_count()"
+    code = "from triton_einsum.runtime.devices.registry import gpu_count; assert gpu_count()"
     return subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True).returncode == 0
 
 

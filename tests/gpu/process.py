@@ -55,7 +55,7 @@ class GpuProcess:
 
     def kernels(self):
         """The Triton functions that the last call launched, such as "matmul" and "transpose"."""
-        return {launch.kernel.partition(".")[2] for launch in self.launched}
+        return {launch.kernel.rpartition(".")[2] for launch in self.launched}
 
     @cached_property
     def described(self):

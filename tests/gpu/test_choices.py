@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from triton_einsum.planner.dtypes import DTYPES
-from triton_einsum.runtime.dtypes import numpy_dtype
+from triton_einsum.runtime.arrays.dtypes import numpy_dtype
 from triton_einsum.triton_kernels.choice import Choice, Tile
 from triton_einsum.triton_kernels.lowering import candidates
 

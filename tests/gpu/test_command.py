@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from triton_einsum.runtime.compiler import triton_release
+from triton_einsum.runtime.compile.compiler import triton_release
 from triton_einsum.triton_kernels.gpu import DESCRIBED
 from triton_einsum.triton_kernels.lowering import choose, schedule
 
@@ -74,7 +74,7 @@ def test_the_default_kernels(simulated, make_job):
 FALLING_CLOCK = """
 from itertools import count
 from triton_einsum.cli.main import main
-from triton_einsum.runtime.gpu_device import GpuDevice
+from triton_einsum.runtime.devices.cuda.base import GpuDevice
 
 readings = count(1)
 GpuDevice.clock = lambda self, work: 1 / next(readings)

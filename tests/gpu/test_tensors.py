@@ -7,7 +7,7 @@ import torch
 
 import triton_einsum
 from triton_einsum import einsum
-from triton_einsum.runtime.devices import open_device
+from triton_einsum.runtime.devices.registry import open_device
 
 from ..python.test_function import VIEWS
 from ..python.test_gradients import check_random_einsum

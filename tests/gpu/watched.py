@@ -6,9 +6,9 @@ import sys
 import traceback
 from unittest import mock
 
-from triton_einsum.runtime.driver import memory
-from triton_einsum.runtime.driver.calls import call, cu
-from triton_einsum.runtime.driver.device import DriverDevice
+from triton_einsum.runtime.devices.cuda.driver import memory
+from triton_einsum.runtime.devices.cuda.driver.calls import call, cu
+from triton_einsum.runtime.devices.cuda.driver.device import DriverDevice
 
 from ..support import assert_aligned_as_promised
 

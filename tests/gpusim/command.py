@@ -6,7 +6,7 @@ import os
 import sys
 
 from triton_einsum.cli.main import main
-from triton_einsum.runtime.compiler import Compiler
+from triton_einsum.runtime.compile.compiler import Compiler
 
 
 def log_compiling():
@@ -29,7 +29,7 @@ if __name__ == "__main__":
 
         pretend_that_torch_has_the_gpu()
     if patches["no_bindings"]:
-        sys.modules["triton_einsum.runtime.driver.device"] = None
+        sys.modules["triton_einsum.runtime.devices.cuda.driver.device"] = None
     if patches["python"]:
         exec(patches["python"], {"libcuda": ctypes.CDLL("libcuda.so.1")})
     else:

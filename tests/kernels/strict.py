@@ -5,7 +5,7 @@ from unittest import mock
 import numpy as np
 from triton.runtime.interpreter import interpreter_builder
 
-from triton_einsum.runtime.interpret import InterpretDevice
+from triton_einsum.runtime.devices.interpret import InterpretDevice
 from triton_einsum.triton_kernels.gpu import H100
 from triton_einsum.triton_kernels.launch import Pointer
 

@@ -14,7 +14,7 @@ def product(choice, a, b, precision="full"):
 
 
 def flags_of(device):
-    (launch,) = (x for x in device.launched if x.kernel == "planes.planes")
+    (launch,) = (x for x in device.launched if x.kernel == "matmul.planes_kernel.planes")
     return device.held[launch.arguments[4].slot].owner[: 4 * launch.grid[0]].view(np.int32).tolist()
 
 

@@ -5,10 +5,10 @@ import re
 
 import pytest
 
-from triton_einsum.runtime.compiler import triton_release
-from triton_einsum.runtime.driver.kernel import Arguments
+from triton_einsum.runtime.compile.compiler import triton_release
+from triton_einsum.runtime.devices.cuda.driver.kernel import Arguments
 from triton_einsum.triton_kernels.gpu import DESCRIBED
-from triton_einsum.triton_kernels.kernels.worker import build
+from triton_einsum.triton_kernels.jit.worker import build
 from triton_einsum.triton_kernels.launch import Pointer
 from triton_einsum.triton_kernels.lowering import candidates, choose, schedule
 

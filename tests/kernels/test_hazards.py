@@ -2,9 +2,9 @@
 
 import pytest
 
-from triton_einsum.runtime.compiler import triton_release
+from triton_einsum.runtime.compile.compiler import triton_release
 from triton_einsum.triton_kernels.gpu import H100
-from triton_einsum.triton_kernels.kernels import source
+from triton_einsum.triton_kernels.jit import source
 from triton_einsum.triton_kernels.lowering import candidates, choose, schedule
 
 from ..support import steps_of
@@ -31,7 +31,11 @@ JOBS = {
 def products_of(step, choices):
     """One launch for each distinct kernel that uses the tensor cores."""
     launches = [launch for choice in choices for launch in schedule(step, choice, HOPPER).launches]
-    return {x.variant() for x in launches if x.kernel in ("matmul.matmul", "planes.planes", "tma.tma")}
+    return {
+        x.variant()
+        for x in launches
+        if x.kernel in ("matmul.kernel.matmul", "matmul.planes_kernel.planes", "matmul.tma_kernel.tma")
+    }
 
 
 def hazard_of(launch):

@@ -11,7 +11,7 @@ from triton_einsum.planner.cost import step_seconds
 from triton_einsum.triton_kernels.gpu import DESCRIBED, H100
 from triton_einsum.triton_kernels.launch import Type, Variable, leaves
 from triton_einsum.triton_kernels.lowering import candidates, choose, schedule
-from triton_einsum.triton_kernels.views import Part, Tensor, view
+from triton_einsum.triton_kernels.views import Digit, Tensor, view
 
 from ..support import DATA, LARGE, name_of, steps_of, suite
 
@@ -157,7 +157,7 @@ def test_division_by_multiplication_is_exact():
         2**29 + 1,
         *(rng.randrange(33, 2**29) for _ in range(200)),
     ]:
-        mode = view(Tensor(0, "float32", {0: 3, 1: 1}), [[Part(0, extent), Part(1, 2)]]).axes[0].modes[0]
+        mode = view(Tensor(0, "float32", {0: 3, 1: 1}), [[Digit(0, extent), Digit(1, 2)]]).axes[0].modes[0]
         top = (2**31 - 1) // extent * extent
         assert mode.magic.value < 2**32
         for index in (0, extent - 1, extent, top - 1, top, 2**31 - 1):

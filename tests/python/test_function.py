@@ -6,8 +6,8 @@ import torch
 
 import triton_einsum
 from triton_einsum import EinsumError, einsum
-from triton_einsum.runtime import interpret
-from triton_einsum.runtime.torch_arrays import from_numpy, to_numpy
+from triton_einsum.runtime.arrays.torch_arrays import from_numpy, to_numpy
+from triton_einsum.runtime.devices import interpret
 
 from ..support import CASES, Shell, assert_case, assert_einsum, name_of, samples
 

@@ -1,0 +1,33 @@
+"""Saves a matplotlib figure, whole or not at all."""
+
+import os
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from ...planner.errors import EinsumError
+from ...runtime.extras import optional
+from ..files.outputs import check_writable, written
+
+_FORMATS = ("png", "svg", "pdf")
+
+
+def check_picture(path: str) -> str:
+    """Refuse before any work; returns the format."""
+    optional("matplotlib", "plot")
+    check_writable(path)
+    kind = os.path.splitext(path)[1][1:].lower() or "png"
+    if kind not in _FORMATS:
+        raise EinsumError(f"cannot draw {path}: name a .png, .svg or .pdf file")
+    return kind
+
+
+def save_picture(path: str, draw: Callable[[Any], None]) -> None:
+    kind = check_picture(path)
+    figure = optional("matplotlib.figure", "plot").Figure(layout="constrained")
+    draw(figure)
+    with (
+        written(path) as partial,
+        warnings.catch_warnings(action="ignore"),
+    ):  # about labels that the font lacks
+        figure.savefig(partial, format=kind, dpi=130)

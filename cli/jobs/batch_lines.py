@@ -1,0 +1,95 @@
+"""One line of a batch, checked."""
+
+import json
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ...planner.dtypes import DTYPES
+from ...planner.errors import EinsumError
+from ...planner.text import shorten
+from ..files.names import STANDARD
+from ..options import PRECISIONS, Request, parse_number
+from ..repeats import note_repeated
+
+
+class Line(NamedTuple):
+    request: Request
+    output: str
+    precision: str | None
+
+
+def _is_name(value: Any) -> bool:
+    return isinstance(value, str) and value not in ("", STANDARD) and "\0" not in value
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float, str)
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+_ADDING = ("add", "add_scale")  # each takes one value or a list
+_FIELDS: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "equation": (lambda x: isinstance(x, str), "a string"),
+    "inputs": (lambda x: isinstance(x, list) and all(map(_is_name, x)), "a list of file names"),
+    "output": (_is_name, "a file name"),
+    "id": (lambda x: True, ""),
+    "words": (lambda x: isinstance(x, bool), "true or false"),
+    "dtype": (lambda x: x in list(DTYPES), f"one of {', '.join(DTYPES)}"),
+    "conj": (lambda x: isinstance(x, list) and all(type(i) is int for i in x), "a list of operand numbers"),
+    "scale": (_is_number, 'a number, or a string such as "1+2j"'),
+    "add": (lambda x: all(map(_is_name, _as_list(x))), "a file name, or a list of them"),
+    "add_scale": (
+        lambda x: all(map(_is_number, _as_list(x))),
+        'a number, a string such as "1+2j", or a list',
+    ),
+    "precision": (lambda x: x in PRECISIONS, " or ".join(PRECISIONS)),
+}
+
+
+def _with_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A field that stands twice means what an option does: every `add` counts, and otherwise the last."""
+    fields = dict(pairs)
+    for key, count in Counter(key for key, _ in pairs).items() if len(fields) < len(pairs) else ():
+        if key in _ADDING:
+            fields[key] = [x for name, value in pairs if name == key for x in _as_list(value)]
+        elif count > 1:
+            note_repeated(f"field {shorten(key)!r}", count)
+    return fields
+
+
+def decode(text: str) -> dict[str, Any]:
+    if "\0" in text:
+        raise EinsumError("the line is not UTF-8 text; save the jobs as UTF-8")
+    try:
+        fields = json.loads(text.lstrip("\ufeff"), object_pairs_hook=_with_repeats)
+    except (ValueError, RecursionError) as error:
+        raise EinsumError(f"the line is not valid JSON ({error}); write one object on each line") from None
+    if not isinstance(fields, dict):
+        raise EinsumError('a job is an object, such as {"equation": ..., "inputs": [...], "output": ...}')
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def _number(value: float | str) -> complex:
+    return parse_number(value) if isinstance(value, str) else value
+
+
+def check(fields: dict[str, Any]) -> Line:
+    for key, value in fields.items():
+        if key not in _FIELDS:
+            raise EinsumError(f"unknown field {shorten(key)!r}; a job has {', '.join(_FIELDS)}")
+        fits, wanted = _FIELDS[key]
+        if not fits(value):
+            raise EinsumError(f"field {key!r} must be {wanted}, not {shorten(json.dumps(value))}")
+    for key in ("equation", "inputs", "output"):
+        if key not in fields:
+            raise EinsumError(f"field {key!r} is missing")
+    given = {key: fields[key] for key in Request._fields if key in fields}
+    given["add"] = _as_list(fields.get("add", []))
+    given["add_scale"] = [_number(x) for x in _as_list(fields.get("add_scale", []))]
+    if "scale" in fields:
+        given["scale"] = _number(fields["scale"])
+    return Line(Request(**given), fields["output"], fields.get("precision"))

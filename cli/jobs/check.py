@@ -1,0 +1,151 @@
+"""`run --check`: compares a result with `numpy.einsum`, and with a rerun where that leaves any element open.
+
+Rounding error is bounded by the sum of the terms' magnitudes, whatever the order. So each element's
+tolerance is that sum, from one more pass on absolute values, times the roundings that it can have met.
+"""
+
+from math import sqrt
+from typing import NamedTuple
+
+from ...planner.dtypes import HALVES, accumulator, double, is_exact, real
+from ...planner.language.network import Operand
+from ...planner.plan import Options, Plan
+from ...planner.text import plural, show_shape
+from ...runtime.arrays.blocks import Array, read_block
+from ...runtime.arrays.dtypes import limits
+from ...runtime.arrays.file_array import FileArray
+from ...runtime.arrays.workspace import Workspace
+from ...runtime.devices.registry import open_device
+from ...runtime.execute.instructions import contractions
+from ...runtime.measure.reference.comparison import Comparison, compare
+from ...runtime.measure.reference.evaluation import Evaluation
+from ...runtime.measure.reference.formula import Formula, read_equation
+from ...runtime.measure.reference.grids import gather
+from ...runtime.measure.reference.rerun import rerun
+from ...runtime.measure.reference.schedule import Schedule, schedule_for
+from ..options import Request
+from .job import Job
+
+_TF32_EPSILON = 2.0**-10
+_TERMS_PER_TRUNCATION = 8  # tensor cores cut their total short after adding so many, or more
+_LEAST_RERUN_BYTES = 64 << 20  # a limit that just fits the job may not fit it in double precision
+_FAILED = "check failed, so nothing was written"
+
+
+class _Tolerance(NamedTuple):
+    share: float  # of the sum of the terms' magnitudes
+    own_share: float  # of the element's own magnitude
+    least: float
+
+    def of(self, wanted: Array, magnitudes: Array) -> Array:
+        own = self.own_share * abs(wanted) if self.own_share else 0  # and never 0 times inf
+        return self.share * magnitudes + own + self.least
+
+
+def formula_of(request: Request, job: Job) -> Formula:
+    """From the request's own text, so that nothing the planner made of it is taken on trust."""
+    count = len(job.network.operands)
+    operands, others = job.sources[:count], job.sources[count:]
+    terms, output = read_equation(request.equation, request.words, [len(x.operand.shape) for x in operands])
+    scale = None if request.scale is None else others.pop(0)
+    added = list(zip(others[::2], others[1::2]))
+    return Formula(terms, output, operands, job.network.dtype, request.conj, scale, added)
+
+
+def check(
+    request: Request, job: Job, plan: Plan, result: FileArray, workspace: Workspace, precision: str
+) -> tuple[bool, str]:
+    """Whether the result is within tolerance, and a line that says so and against what."""
+    formula, dtype = formula_of(request, job), job.network.dtype
+    if result.operand.shape != formula.shape:
+        return (
+            False,
+            f"{_FAILED}: the result is {show_shape(job.result.shape)}, not {show_shape(formula.shape)}",
+        )
+    tolerance = None if is_exact(dtype) else _tolerance(plan, precision)
+    rerun_name = f"a rerun in {double(dtype)} on the CPU"
+    schedule = schedule_for(formula)
+    if schedule is None:
+        found = _against_rerun(job, plan, result, workspace, tolerance)
+        return _verdict(found, f"{rerun_name}, which shares the planner (NumPy would take too long)", dtype)
+    by_numpy = _against_numpy(formula, schedule, result, tolerance)
+    numpy_name = "numpy.einsum on " + (
+        "every element" if schedule.whole else f"a sample of {by_numpy.elements:,}"
+    )
+    if by_numpy.different or (schedule.whole and not by_numpy.unsettled):
+        return _verdict(by_numpy, numpy_name, dtype)
+    by_rerun = _against_rerun(job, plan, result, workspace, tolerance)
+    if by_rerun.different:
+        return _verdict(by_rerun, rerun_name, dtype)
+    worse = max(by_numpy, by_rerun, key=lambda x: (x.not_finite, x.relative_error))
+    return _verdict(worse, f"{numpy_name}, and {rerun_name} on all", dtype)
+
+
+def _tolerance(plan: Plan, precision: str) -> _Tolerance:
+    dtype, operands = plan.network.dtype, len(plan.network.operands)
+    steps = [step for x in plan.stages for step, _ in contractions(x.stage, None)]
+    sums = [step.size(step.summed) for step in steps]
+    epsilon, last_rounding = float(limits(accumulator(dtype)).eps), 0.0
+    share = (operands + 16 + sum(map(sqrt, sums)) / 4) * epsilon
+    if dtype in HALVES:
+        # The result's own rounding is of its value. Against its terms' magnitudes, it would pass anything.
+        last_rounding = float(limits(dtype).eps)
+        stored = sum(step.output.dtype in HALVES for step in steps[:-1])
+        scaled = sum(len(step.operands[2:]) for step in steps if step.compute in HALVES)
+        on_the_way = (stored + scaled) * last_rounding + sum(sums) / _TERMS_PER_TRUNCATION * epsilon
+        share += min(on_the_way, operands * last_rounding)
+    if precision == "fast" and real(accumulator(dtype)) == "float32":
+        share += 2 * operands * _TF32_EPSILON
+    return _Tolerance(share, last_rounding, float(limits(dtype).smallest_subnormal))
+
+
+def _against_numpy(
+    formula: Formula, schedule: Schedule, result: FileArray, tolerance: _Tolerance | None
+) -> Comparison:
+    found = Comparison(any_order=True)
+    magnitudes = (tile for _, tile in Evaluation(formula, schedule, magnitudes=True).tiles())
+    for indices, wanted in Evaluation(formula, schedule).tiles():
+        found.add(
+            indices,
+            gather(result, indices),
+            wanted,
+            tolerance.of(wanted, next(magnitudes)) if tolerance else 0,
+        )
+    return found
+
+
+def _against_rerun(
+    job: Job, plan: Plan, result: FileArray, workspace: Workspace, tolerance: _Tolerance | None
+) -> Comparison:
+    free = open_device("cpu").device.default_limit()
+    limit = max(min(free, plan.memory_limit or free), _LEAST_RERUN_BYTES)
+    options = Options(memory_limit=limit, pairs=plan.pairs)
+
+    def again(dtype: str, magnitudes: bool) -> FileArray:
+        file = FileArray.create(workspace.path(), Operand(job.network.shape, dtype))
+        rerun(job.network, job.sources, file, options, workspace.spill, magnitudes)
+        return file
+
+    wanted = again(double(job.network.dtype), magnitudes=False)
+    if tolerance is None:
+        return compare(result, wanted, lambda *_: 0)
+    magnitudes = again("float64", magnitudes=True)
+    return compare(result, wanted, lambda box, values: tolerance.of(values, read_block(magnitudes, box)))
+
+
+def _verdict(found: Comparison, against: str, dtype: str) -> tuple[bool, str]:
+    facts = []
+    if found.overflowed:
+        facts.append(f"{plural(found.overflowed, 'element')} overflowed {dtype}")
+    if others := found.not_finite - found.overflowed:
+        facts.append(f"{plural(others, 'element')} of inf or NaN")
+    if found.not_finite < found.elements or not facts:
+        errors = f"relative error {found.relative_error:.2g}, largest difference {found.largest:.2g}"
+        facts.append(f"the others have {errors}" if facts else errors)
+    if found.first is None:
+        return True, f"check passed against {against}: {'; '.join(facts)}"
+    index, got, wanted = found.first
+    return False, (
+        f"{_FAILED}: against {against}, {found.different:,} of {found.elements:,} elements "
+        f"are out of tolerance, such as {got} for {wanted} at {list(index)}; {'; '.join(facts)}"
+    )

@@ -1,0 +1,123 @@
+"""`einsum profile`: gathers the report."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ... import __version__
+from ...planner.errors import EinsumError
+from ...planner.language.equation import parse
+from ...planner.language.network import Network
+from ...planner.plan import Plan
+from ...runtime.arrays.blocks import Array, read_block, whole
+from ...runtime.arrays.dtypes import numpy_dtype
+from ...runtime.arrays.samples import Sample
+from ...runtime.arrays.workspace import Workspace
+from ...runtime.compile.compiler import Compiler, triton_version
+from ...runtime.devices.base import Device, wait
+from ...runtime.execute.executable import Executable
+from ...runtime.execute.monitor import Monitor
+from ...runtime.measure.peers import Peer, Reference, in_letters, open_peer
+from ...runtime.measure.profiler import Profiler, measure
+from ...triton_kernels.gpu import Gpu
+from ..files.outputs import Destination, written
+from ..options import Request
+from .check import formula_of
+from .job import Job
+from .kernels import launches_of
+
+
+def versions() -> dict[str, str]:
+    return {"triton-einsum": __version__, "triton": triton_version(), "numpy": np.__version__}
+
+
+def run_once(job: Job, plan: Plan, device: Device, precision: str, monitor: Monitor) -> None:
+    """From the inputs to a file, for the time by phase."""
+    for source in job.sources:
+        if isinstance(source, Sample):
+            _ = source.array  # making random data is not reading
+    with (
+        Workspace() as workspace,
+        Destination(workspace.path()).receiving(job.result, workspace, True) as sink,
+    ):
+        leaving = Executable(plan, device, precision).start(job.sources, sink, monitor)
+        with monitor.phase("write"):
+            wait(leaving)
+
+
+def arrays_of(job: Job) -> list[Array]:
+    return [x.array if isinstance(x, Sample) else read_block(x, whole(x.operand.shape)) for x in job.sources]
+
+
+def for_peers(network: Network, arrays: Sequence[Array]) -> list[Array]:
+    """Cast and conjugated beforehand, outside the peer's time."""
+    cast = [x.astype(numpy_dtype(network.dtype), copy=False) for x in arrays]
+    return [x.conj() if operand.conjugate else x for x, operand in zip(cast, network.operands)]
+
+
+def time_peer(name: str, peer: Peer, repeats: int, reference: Reference, ours: float) -> dict[str, Any]:
+    facts: dict[str, Any] = {"name": name, "version": peer.version}
+    try:
+        timing = measure(peer.clock, peer.work, repeats)
+        error = reference.error(peer.fetch(peer.work()))
+    except (RuntimeError, TypeError, ValueError, MemoryError) as failure:  # many einsums are beyond a peer
+        return facts | {"failed": str(failure).partition("\n")[0]}
+    return facts | {
+        "seconds": timing.seconds,
+        "spread": timing.spread,
+        "error": error,
+        "speedup": timing.seconds / ours,
+    }
+
+
+def report(
+    request: Request, job: Job, plan: Plan, profiler: Profiler, against: Sequence[str], tune: bool
+) -> dict[str, Any]:
+    network, device, arrays = job.network, profiler.device, arrays_of(job)
+    profiled = profiler.profile(plan, job.sources, tune)
+    reference = Reference(network, arrays, formula_of(request, job))
+    compared = reference.compare(profiled.result)
+    peers = []
+    for name in dict.fromkeys(against):
+        device.reserve(0)
+        peer = open_peer(
+            name, in_letters(parse(request.equation, request.words)), for_peers(network, arrays), device
+        )
+        peers.append(time_peer(name, peer, profiler.repeats, reference, profiled.total.seconds))
+    device.reserve(device.default_limit())
+    return {
+        "equation": str(network),
+        "shape": list(network.shape),
+        "dtype": network.dtype,
+        "device": str(device),
+        "versions": versions(),
+        "precision": profiler.precision,
+        "repeats": profiler.repeats,
+        "steps": [profiler.rates(*step) for step in profiled.steps],
+        "ceilings": profiler.ceilings(),
+        "seconds": profiled.total.seconds,
+        "spread": profiled.total.spread,
+        "error": reference.error(profiled.result),
+        "overflowed": compared.overflowed,
+        "reference": {"name": reference.name, "elements": compared.elements},
+        "against": peers,
+    }
+
+
+def emit(plan: Plan, gpu: Gpu, precision: str, folder: str) -> list[str]:
+    """Write each kernel's PTX and SASS, and return the files."""
+    try:
+        os.makedirs(folder, exist_ok=True)
+    except OSError as error:
+        raise EinsumError(f"cannot make the folder {folder}: {error.strerror}") from error
+    compiler, files = Compiler(gpu.capability), []
+    for number, compiled in enumerate([compiler.listed(x) for x in launches_of(plan, gpu, precision)], 1):
+        binary = compiled.result()
+        for suffix, text in (("ptx", binary.ptx), ("sass", binary.sass)):
+            files.append(os.path.join(folder, f"{number:02}-{binary.name}.{suffix}"))
+            with written(files[-1]) as path:
+                Path(path).write_text(text)
+    return files

@@ -1,0 +1,185 @@
+"""Takes an opened job to its destination, on a device or a cluster."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from ...planner import saved
+from ...planner.errors import EinsumError
+from ...planner.plan import Plan, spread
+from ...planner.text import plural, show_bytes
+from ...runtime.arrays.blocks import Sink, box_bytes, whole
+from ...runtime.arrays.file_array import FileArray
+from ...runtime.arrays.workspace import Workspace
+from ...runtime.devices.base import Device, wait
+from ...runtime.devices.registry import open_device
+from ...runtime.execute.executable import Executable
+from ...runtime.extras import optional
+from ...runtime.reading import read_json
+from ..display.progress import Display, note, process_age, show_phases
+from ..files.outputs import Destination
+from ..options import Planning, Request
+from .job import Job, plan_for, require_room
+
+if TYPE_CHECKING:
+    from ...runtime.cluster.client import Cluster
+    from ...runtime.execute.checkpoint import Checkpoint
+
+_SLICES_PER_WORKER = 4
+_CHECKPOINT_SLICES = 16  # so that a job that fits in memory also has something to resume from
+
+
+class Settings(NamedTuple):
+    """How to run: the options of `einsum run` that do not say what to compute."""
+
+    planning: Planning
+    device: str = "auto"
+    launcher: str = "auto"
+    precision: str = "full"
+    verbose: bool = False
+    check: bool = False
+    plan_file: str | None = None
+    checkpoint: str | None = None
+    cluster: str | None = None
+    cluster_timeout: float = 30
+
+
+class CheckFailed(Exception):
+    pass
+
+
+def announce_device(name: str, launcher: str) -> Device:
+    device, remark = open_device(name, launcher)
+    if remark:
+        note(remark)
+    return device
+
+
+@contextmanager
+def engine_for(settings: Settings) -> Iterator["Device | Cluster"]:
+    if settings.cluster is None:
+        yield open_device(settings.device, settings.launcher).device
+        return
+    optional("distributed", "cluster")
+    from ...runtime.cluster.client import connect
+
+    with connect(settings.cluster, settings.device, settings.launcher, settings.cluster_timeout) as cluster:
+        yield cluster
+
+
+def check_apart(destination: Destination, checkpoint: str) -> None:
+    """The checkpoint's folder is locked during the job and removed after it, so it can hold no output."""
+    if destination.stream:
+        return
+    output, folder = Path(destination.path).resolve(), Path(checkpoint).resolve()
+    if output.is_relative_to(folder) or folder.is_relative_to(output):
+        raise EinsumError(
+            f"the output {destination.name} and the checkpoint's folder {checkpoint} lie one inside the "
+            "other; give the checkpoint a folder of its own"
+        )
+
+
+def run(
+    request: Request, job: Job, destination: Destination, workspace: Workspace, settings: Settings
+) -> None:
+    destination.check(job.result)
+    checkpoint = None
+    if settings.checkpoint:
+        from ...runtime.execute.checkpoint import Checkpoint
+
+        checkpoint = Checkpoint(settings.checkpoint, job.network, job.sources, settings.precision)
+    display = Display(exact=settings.verbose)
+    with checkpoint.held() if checkpoint else nullcontext(), engine_for(settings) as engine:
+        display.seconds["start"] = process_age() if settings.verbose else 0
+        with display.phase("plan"):
+            plan = _plan(job, settings, engine, checkpoint)
+        if isinstance(engine, Device):
+            announce_device(settings.device, settings.launcher)
+        if settings.verbose:
+            note(f"device: {engine}")
+            note(
+                f"plan: {plural(len(plan.stages), 'stage')}, {plural(plan.slices, 'slice')}, "
+                f"{show_bytes(plan.peak_bytes)} of tensors at most"
+            )
+        with _receiving(job, plan, destination, workspace, settings, checkpoint, display) as sink:
+            with display:
+                _compute(job, plan, engine, sink, workspace, settings, checkpoint, display)
+            if settings.check:
+                from .check import check  # few jobs need its many modules
+
+                assert isinstance(sink, FileArray)
+                passed, verdict = check(request, job, plan, sink, workspace, settings.precision)
+                note(verdict)
+                if not passed:
+                    raise CheckFailed
+    if display.slices_skipped:
+        note(f"resumed: {display.slices_skipped:,} of {plural(plan.slices, 'slice')} were already done")
+    if settings.verbose:
+        note(f"time: {show_phases(display)}")
+
+
+def _plan(job: Job, settings: Settings, engine: "Device | Cluster", checkpoint: "Checkpoint | None") -> Plan:
+    free, wanted = engine.default_limit(), settings.planning.memory_limit
+    plan = checkpoint.saved_plan() if checkpoint else None
+    if plan is None and settings.plan_file:
+        plan = saved.from_json(read_json(settings.plan_file), job.network, settings.plan_file)
+    if plan is not None:
+        if wanted and plan.peak_bytes > wanted:
+            raise EinsumError(
+                f"the saved plan needs {show_bytes(plan.peak_bytes)}, more than --memory-limit; plan again"
+            )
+        require_room(plan, free)
+        return plan.within(min(x for x in (plan.memory_limit, wanted, free) if x))
+    plan = plan_for(job.network, settings.planning, free)
+    slices = 1 if isinstance(engine, Device) else _SLICES_PER_WORKER * engine.size
+    slices = max(slices, _CHECKPOINT_SLICES if checkpoint else 1)
+    return spread(plan, slices) if slices > 1 else plan
+
+
+@contextmanager
+def _receiving(
+    job: Job,
+    plan: Plan,
+    destination: Destination,
+    workspace: Workspace,
+    settings: Settings,
+    checkpoint: "Checkpoint | None",
+    display: Display,
+) -> Iterator[Sink]:
+    if checkpoint is None:
+        seekable = plan.stages[-1].stage.blocks > 1 or settings.check or settings.cluster is not None
+        with destination.receiving(job.result, workspace, seekable) as sink:
+            yield sink
+        return
+    checkpoint.begin(plan)
+    file = checkpoint.stage_file(len(plan.stages) - 1, job.result)
+    yield file
+    with display.phase("write"):
+        destination.deliver(file)
+    checkpoint.remove()
+
+
+def _compute(
+    job: Job,
+    plan: Plan,
+    engine: "Device | Cluster",
+    sink: Sink,
+    workspace: Workspace,
+    settings: Settings,
+    checkpoint: "Checkpoint | None",
+    display: Display,
+) -> None:
+    spill = checkpoint.stage_file if checkpoint else workspace.spill
+    progress = checkpoint.progress if checkpoint else None
+    arrays = [job.result, *{x.identity: x.operand for x in job.sources}.values()]
+    display.begin(plan.slices, sum(box_bytes(whole(x.shape), x.dtype) for x in arrays))
+    if isinstance(engine, Device):
+        leaving = Executable(plan, engine, settings.precision).start(
+            job.sources, sink, display, spill, progress
+        )
+        with display.phase("write"):
+            wait(leaving)
+    else:
+        assert isinstance(sink, FileArray)
+        engine.run(plan, job.sources, sink, settings.precision, display, spill, progress)

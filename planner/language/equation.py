@@ -1,0 +1,87 @@
+"""Text to an `Equation`: which labels each operand and the output carry."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..errors import EinsumError
+from ..text import shorten
+
+ELLIPSIS = "..."
+MAX_OPERANDS = 20_000
+MAX_LENGTH = 1_000_000
+
+Term = tuple[str, ...]
+
+_PUNCTUATION = r"(?P<space>\s+)|(?P<arrow>->|→)|(?P<ellipsis>\.\.\.|…)|(?P<comma>,)"
+_LETTERS = re.compile(_PUNCTUATION + r"|(?P<label>[A-Za-z]|[^\x00-\x7f])|.", re.DOTALL)
+_WORDS = re.compile(_PUNCTUATION + r"|(?P<label>[^\W\d]\w*)|.", re.DOTALL)
+
+
+class Equation(NamedTuple):
+    inputs: tuple[Term, ...]
+    output: Term  # an implicit output is spelled out
+
+
+def spell(term: Sequence[str]) -> str:
+    """A term as it would be typed."""
+    words = any(len(label) > 1 and label != ELLIPSIS for label in term)
+    return (" " if words else "").join(term)
+
+
+def parse(text: str, words: bool = False) -> Equation:
+    """Parse subscripts. With `words`, labels are names separated by white space."""
+    if len(text) > MAX_LENGTH:
+        raise EinsumError(f"the equation has {len(text):,} characters; the limit is {MAX_LENGTH:,}")
+    terms: list[list[str]] = [[]]
+    explicit = False
+    for token in (_WORDS if words else _LETTERS).finditer(text):
+        kind = token.lastgroup
+        if kind == "label":
+            terms[-1].append(token[0])
+        elif kind == "ellipsis" and ELLIPSIS not in terms[-1]:
+            terms[-1].append(ELLIPSIS)
+        elif kind in ("comma", "arrow") and not explicit:
+            terms.append([])
+            explicit = kind == "arrow"
+        elif kind != "space":
+            raise _unexpected(token, words)
+    output = terms.pop() if explicit else None
+    if len(terms) > MAX_OPERANDS:
+        raise EinsumError(f"the equation has {len(terms):,} operands; the limit is {MAX_OPERANDS:,}")
+    return Equation(tuple(map(tuple, terms)), _output(terms, output))
+
+
+def _output(inputs: list[list[str]], given: list[str] | None) -> Term:
+    uses = Counter(label for term in inputs for label in term)
+    if given is None:
+        once = sorted(label for label, count in uses.items() if count == 1 and label != ELLIPSIS)
+        return (ELLIPSIS, *once) if ELLIPSIS in uses else tuple(once)
+    for label, count in Counter(given).items():
+        if count > 1:
+            raise EinsumError(f"output label {label!r} is repeated; each output axis needs its own label")
+        if label not in uses and label != ELLIPSIS:
+            raise EinsumError(f"output label {label!r} is in no operand; remove it or add it to an operand")
+    return tuple(given)
+
+
+def _unexpected(token: re.Match[str], words: bool) -> EinsumError:
+    text, start, end = token.string, token.start(), token.end()
+    if token[0] == "-" and not text[end:].strip():
+        return EinsumError(
+            f"the equation {shorten(text)!r} stops at '-', as when the shell takes '>' for a redirection: "
+            "put the equation in quotes"
+        )
+    advice = {
+        "ellipsis": "a term takes one ellipsis at most",
+        "comma": "the output is a single term",
+        "arrow": "an equation takes one arrow at most",
+        ".": "an ellipsis is three dots",
+        "-": "the arrow is '->'",
+        ">": "the arrow is '->'",
+    }.get(token.lastgroup or token[0], "a label is a name" if words else "a label is a letter")
+    marked = f"{text[max(0, start - 25) : start]}[{token[0]}]{text[end : end + 25]}"
+    return EinsumError(
+        f"unexpected {token[0]!r} at position {start + 1} of the equation, {marked!r}: {advice}"
+    )

@@ -1,0 +1,37 @@
+"""The gradient of an einsum, which is another einsum."""
+
+from ..dtypes import is_complex
+from ..errors import EinsumError
+from ..text import show_shape
+from .network import Network, Operand
+
+
+def exchange(network: Network, index: int, operand: Operand) -> Network:
+    """The network in which `operand`, shaped like the output, and operand `index` trade places."""
+    if operand.shape != network.shape:
+        raise EinsumError(
+            f"{operand.name} is {show_shape(operand.shape)}, but a cotangent has the result's shape, "
+            f"{show_shape(network.shape)}"
+        )
+    return network._replace(
+        operands=(*network.operands[:index], operand, *network.operands[index + 1 :]),
+        terms=(*network.terms[:index], network.output, *network.terms[index + 1 :]),
+        output=network.terms[index],
+        rounded=frozenset(),
+    )
+
+
+def gradient(network: Network, index: int, cotangent: Operand) -> Network:
+    """The gradient for operand `index`, in torch's convention for complex numbers.
+
+    The cotangent takes that operand's place among the inputs. For a real operand of a complex einsum,
+    the gradient is the real part of this network's result.
+    """
+    swapped = exchange(network, index, cotangent)
+    flipped = network.operands[index].conjugate
+    return swapped._replace(
+        operands=tuple(
+            x._replace(conjugate=is_complex(x.dtype) and x.conjugate ^ (i != index) ^ flipped)
+            for i, x in enumerate(swapped.operands)
+        )
+    )

@@ -1,0 +1,165 @@
+"""An equation bound to its operands' shapes and dtypes."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..dtypes import HALVES, fits_half
+from ..errors import EinsumError
+from ..text import plural, shorten, show_shape
+from .equation import ELLIPSIS, Equation, Term, parse, spell
+
+MAX_RANK = 64  # NumPy's
+
+# The label of each axis. An axis of size 1 has none, which is all that stretching needs.
+Axes = tuple[int | None, ...]
+
+
+class Operand(NamedTuple):
+    """What is known of an array without reading an element."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    name: str = ""
+    order: tuple[int, ...] = ()  # its axes from slowest to fastest in memory; empty for C order
+    conjugate: bool = False
+
+    @property
+    def memory_order(self) -> Sequence[int]:
+        return self.order or range(len(self.shape))
+
+
+class Network(NamedTuple):
+    """`scale * einsum(operands)`, plus each addend times its weight, with labels as integers.
+
+    A gradient's output may repeat a label, which writes a diagonal among zeros, and may carry a label
+    that no operand has, which repeats the result along it.
+    """
+
+    operands: tuple[Operand, ...]
+    terms: tuple[Axes, ...]
+    output: Axes
+    extents: tuple[int, ...]
+    names: tuple[str, ...]
+    dtype: str
+    rounded: frozenset[int] = frozenset()  # operands that are rounded to `dtype` before they are used
+    scaled: bool = False
+    addends: tuple[Operand, ...] = ()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.shape_of(self.output)
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether the result has no elements or each is a sum of no terms."""
+        return 0 in self.extents
+
+    def shape_of(self, axes: Axes) -> tuple[int, ...]:
+        return tuple(1 if label is None else self.extents[label] for label in axes)
+
+    def spell(self, axes: Axes) -> str:
+        return spell([self.names[label] for label in axes if label is not None])
+
+    def __str__(self) -> str:
+        return f"{','.join(map(self.spell, self.terms))}->{self.spell(self.output)}"
+
+
+def labels_of(axes: Axes) -> tuple[int, ...]:
+    """The distinct labels, in order."""
+    return tuple(label for label in dict.fromkeys(axes) if label is not None)
+
+
+def network_of(text: str, operands: Sequence[Operand], dtype: str, words: bool = False) -> Network:
+    """Parse and bind, and point to `--words` where only that reading of the text fits the operands."""
+    try:
+        return bind(parse(text, words), operands, dtype)
+    except EinsumError as error:
+        if words:
+            raise
+        try:
+            bind(parse(text, words=True), operands, dtype)
+        except EinsumError:
+            raise error from None
+        raise EinsumError(
+            f"{error} (it fits if each word is one label: use --words, or words=True in Python)"
+        ) from None
+
+
+def bind(equation: Equation, operands: Sequence[Operand], dtype: str) -> Network:
+    if len(equation.inputs) != len(operands):
+        raise EinsumError(
+            f"the equation has {plural(len(equation.inputs), 'term')} but got "
+            f"{plural(len(operands), 'operand')}; give one operand for each comma-separated term"
+        )
+    operands = [x._replace(name=x.name or f"operand {i}") for i, x in enumerate(operands)]
+    spare = [_ellipsis_rank(term, operand) for term, operand in zip(equation.inputs, operands)]
+    terms = [_expand(term, rank) for term, rank in zip(equation.inputs, spare)]
+    output = _expand(equation.output, max(spare))
+    if len(output) > MAX_RANK:
+        raise EinsumError(f"the output would have {len(output)} axes; an array has {MAX_RANK} at most")
+    extents = _extents(terms, operands)
+    label = {name: i for i, name in enumerate(extents)}
+    return Network(
+        tuple(operands),
+        tuple(
+            tuple(None if size == 1 else label[name] for name, size in zip(term, operand.shape))
+            for term, operand in zip(terms, operands)
+        ),
+        tuple(label.get(name) for name in output),
+        tuple(extents.values()),
+        tuple(extents),
+        dtype,
+        frozenset(i for i, x in enumerate(operands) if dtype in HALVES and not fits_half(x.dtype, dtype)),
+    )
+
+
+def _ellipsis_rank(term: Term, operand: Operand) -> int:
+    named, rank = len(term) - (ELLIPSIS in term), len(operand.shape)
+    if rank < named or (rank > named and ELLIPSIS not in term):
+        raise EinsumError(
+            f"term {shorten(spell(term))!r} names {plural(named, 'axis', 'axes')} but {operand.name} has "
+            f"{rank} ({shorten(show_shape(operand.shape))}); give each axis a label, or cover some with '...'"
+        )
+    return rank - named
+
+
+def _expand(term: Term, rank: int) -> Term:
+    """Name the ellipsis axes by their distance from the last, which is how they broadcast."""
+    if ELLIPSIS not in term:
+        return term
+    at = term.index(ELLIPSIS)
+    return (*term[:at], *(f"[{i}]" for i in range(-rank, 0)), *term[at + 1 :])
+
+
+def _extents(terms: Sequence[Term], operands: Sequence[Operand]) -> dict[str, int]:
+    """The size of each label that is not 1 everywhere."""
+    seen: dict[str, tuple[int, str, int]] = {}
+    for term, operand in zip(terms, operands):
+        for axis, (name, size) in enumerate(zip(term, operand.shape)):
+            first = term.index(name)
+            if operand.shape[first] != size:
+                raise EinsumError(
+                    f"label {name!r} takes a diagonal of {operand.name}, so its sizes must match, "
+                    f"but is {operand.shape[first]} on axis {first} and {size} on axis {axis}"
+                )
+            if size == 1:
+                continue
+            known, where, known_axis = seen.setdefault(name, (size, operand.name, axis))
+            if known != size:
+                what = "an axis under '...'" if name.startswith("[") else f"label {name!r}"
+                raise EinsumError(
+                    f"{what} is {known} in {where} (axis {known_axis}) but {size} in {operand.name} "
+                    f"(axis {axis}); sizes must match or be 1"
+                )
+    return {name: size for name, (size, _, _) in seen.items()}
+
+
+def with_addend(network: Network, addend: Operand) -> Network:
+    """Add an array, which must broadcast to the result's shape."""
+    shape = network.shape
+    sizes = zip(reversed(addend.shape), reversed(shape))
+    if len(addend.shape) > len(shape) or any(size not in (1, wanted) for size, wanted in sizes):
+        raise EinsumError(
+            f"cannot add {addend.name} ({show_shape(addend.shape)}) to a result of shape {show_shape(shape)}"
+        )
+    return network._replace(addends=(*network.addends, addend))

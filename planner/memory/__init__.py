@@ -1,0 +1,1 @@
+"""Meeting a memory limit: slices of a stage, and files between stages."""

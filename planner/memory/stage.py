@@ -1,0 +1,186 @@
+"""A network's steps under a choice of slices: the loops, what stays alive, and each step's strides."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+from typing import NamedTuple
+
+from ..dtypes import HALVES, accumulator, fits_half, itemsize, real
+from ..language.network import Network, labels_of
+from ..steps.build import Step, Steps
+from ..steps.contraction import ALIGNMENT, Contraction, Strided, dense_strides
+
+Box = tuple[range, ...]  # a block of an array: a range for each axis
+
+
+class Slice(NamedTuple):
+    label: int
+    chunk: int  # indices in one slice
+
+
+class Layout(NamedTuple):
+    """How an input lies on the device."""
+
+    strides: tuple[int, ...]  # in elements, for each axis
+    alignment: int = ALIGNMENT
+
+
+def dense_layout(shape: Sequence[int], order: Sequence[int]) -> Layout:
+    """`order` has the axes from slowest to fastest."""
+    strides = dense_strides(shape, reversed(order))
+    return Layout(tuple(strides[axis] for axis in range(len(shape))))
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Slices are nested loops, output labels outermost: each block of the output is a run of slices."""
+
+    network: Network
+    steps: Steps
+    slices: tuple[Slice, ...] = ()
+
+    @cached_property
+    def counts(self) -> tuple[int, ...]:
+        return tuple(-(-self.network.extents[label] // chunk) for label, chunk in self.slices)
+
+    @cached_property
+    def blocks(self) -> int:
+        return prod(count for x, count in zip(self.slices, self.counts) if x.label in self.network.output)
+
+    @cached_property
+    def slices_per_block(self) -> int:
+        return prod(self.counts) // self.blocks
+
+    @cached_property
+    def extents(self) -> tuple[int, ...]:
+        """Each label's size in a full slice."""
+        extents = list(self.network.extents)
+        for label, chunk in self.slices:
+            extents[label] = chunk
+        return tuple(extents)
+
+    def ranges(self, position: int) -> dict[int, range]:
+        """The indices of each sliced label in the slice with this number, outermost loop first."""
+        found = {}
+        for (label, chunk), count in zip(self.slices[::-1], self.counts[::-1]):
+            position, index = divmod(position, count)
+            found[label] = range(self.network.extents[label])[index * chunk : (index + 1) * chunk]
+        return dict(reversed(found.items()))
+
+    def box(self, node: int, ranges: dict[int, range]) -> Box:
+        return tuple(
+            range(1) if label is None else ranges.get(label, range(self.network.extents[label]))
+            for label in self.steps.nodes[node].axes
+        )
+
+    @cached_property
+    def depths(self) -> list[int]:
+        """How many loops, from the outermost, each node sits in. It stays as it is while deeper ones turn."""
+        depth: dict[int | None, int] = {label: i for i, (label, _) in enumerate(self.slices, 1)}
+        depths = [max([depth.get(label, 0) for label in node.axes], default=0) for node in self.steps.nodes]
+        for step in self.steps.body:
+            depths[step.output] = max([depths[node] for node in step.operands], default=0)
+        depths[self.steps.total] = len(self.slices)
+        return depths
+
+    def runs(self, node: int) -> int:
+        """How many times an input of the body is loaded, or a node of it is computed."""
+        return prod(self.counts[: self.depths[node]])
+
+    @cached_property
+    def order(self) -> tuple[Step, ...]:
+        """Every step, in the order of a first slice: work that fewer loops change comes first."""
+        body = sorted(self.steps.body, key=lambda step: self.depths[step.output])
+        return (*self.steps.opening, *body, *self.steps.closing)
+
+    @cached_property
+    def used_inputs(self) -> list[int]:
+        return sorted(node for step in self.order for node in step.reads if node < len(self.steps.inputs))
+
+    @cached_property
+    def kept(self) -> set[int]:
+        """Nodes that outlive the step that reads them, because later slices read them again."""
+        if not self.slices:
+            return set()
+        depths = self.depths
+        return {
+            node
+            for step in self.steps.body
+            for node in step.reads
+            if depths[node] < depths[step.output] or node == step.output
+        }
+
+    def bytes_of(self, node: int, extents: Sequence[int]) -> int:
+        axes, dtype, _ = self.steps.nodes[node]
+        return itemsize(dtype) * prod([extents[label] for label in axes if label is not None])
+
+    @cached_property
+    def sizes(self) -> list[int]:
+        """Each node's bytes in a full slice."""
+        return [self.bytes_of(node, self.extents) for node in range(len(self.steps.nodes))]
+
+    @cached_property
+    def live_bytes(self) -> list[int]:
+        """The bytes that are alive during each step of `order`, scratch aside."""
+        sizes, inputs = self.sizes, self.used_inputs
+        alive = {*inputs, *self.kept}
+        live = sum(sizes[node] for node in alive)
+        held = alive.copy() if self.slices else set()
+        # The next slice's inputs arrive, and the last block leaves, while this slice is computed.
+        live += sum(sizes[node] for node in inputs if self.depths[node])
+        live += sizes[self.steps.result] * (self.blocks > 1)
+        during = []
+        for step in self.order:
+            if step.output not in alive:
+                alive.add(step.output)
+                live += sizes[step.output]
+            during.append(live)
+            live -= sum(sizes[node] for node in step.reads if node not in held)
+        return during
+
+    @property
+    def peak_bytes(self) -> int:
+        return max(self.live_bytes)
+
+    def labels(self, step: Step) -> tuple[int, ...]:
+        nodes = self.steps.nodes
+        return labels_of(tuple(label for node in (*step.operands, step.output) for label in nodes[node].axes))
+
+    def shape(self, node: int, extents: Sequence[int]) -> list[int]:
+        return [1 if label is None else extents[label] for label in self.steps.nodes[node].axes]
+
+    def dense(self, node: int, extents: Sequence[int]) -> Layout:
+        """The layout of an intermediate, or of an input that is loaded from elsewhere."""
+        shape, inputs = self.shape(node, extents), self.steps.inputs
+        return dense_layout(shape, inputs[node].memory_order if node < len(inputs) else range(len(shape)))
+
+    def contraction(self, step: Step, extents: Sequence[int], layouts: dict[int, Layout]) -> Contraction:
+        """A step as extents and strides. Nodes that `layouts` lacks are dense."""
+        nodes, dtype = self.steps.nodes, self.network.dtype
+        halves = dtype in HALVES and all(fits_half(nodes[x].dtype, dtype) for x in step.operands[:2])
+        compute = dtype if halves else real(accumulator(dtype))
+        if step.addend == step.output:  # a total of many slices may be wider than the result
+            compute = real(nodes[step.output].dtype)
+        if not step.operands:
+            whole = Strided(nodes[step.output].dtype, (1,))
+            return Contraction((prod(self.shape(step.output, extents)),), (), whole, compute).merged()
+        labels = self.labels(step)
+
+        def strided(node: int) -> Strided:
+            layout = layouts.get(node) or self.dense(node, extents)
+            strides = dict.fromkeys(labels, 0)
+            for label, stride in zip(nodes[node].axes, layout.strides):
+                if label is not None:
+                    strides[label] += stride  # a repeated label adds up: that is the diagonal
+            return Strided(
+                nodes[node].dtype, tuple(strides.values()), nodes[node].conjugate, layout.alignment
+            )
+
+        return Contraction(
+            tuple(extents[label] for label in labels),
+            tuple(map(strided, step.operands)),
+            strided(step.output),
+            compute,
+            None if step.addend is None else strided(step.addend),
+        ).merged()

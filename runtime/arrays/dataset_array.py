@@ -1,0 +1,42 @@
+"""An open h5py dataset as a source, which is read a block at a time."""
+
+from collections.abc import Hashable
+from functools import partial
+from typing import Any
+
+from ...planner.language.network import Operand
+from ...planner.memory.stage import Box
+from .blocks import Array, Bytes, as_block, index_of
+from .dtypes import dtype_name, numpy_dtype
+from .tiles import Tiles, regular_starts
+
+
+def filters_of(dataset: Any) -> list[int]:
+    """The numbers of the filters that its chunks pass through. A checksum, too, needs a whole chunk."""
+    settings = dataset.id.get_create_plist()
+    return [settings.get_filter(i)[0] for i in range(settings.get_nfilters())]
+
+
+class DatasetArray:
+    """Its values are those of `numpy.asarray(dataset)`."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.operand = Operand(dataset.shape, dtype_name(dataset.dtype, "an operand"))
+        self.identity: Hashable = id(dataset)
+        self._fetch = partial(_fetch, dataset, self.operand.dtype)
+        self.tiles = None
+        if filters_of(dataset):
+            self.tiles = Tiles(self.operand, regular_starts(dataset.shape, dataset.chunks), self._fetch)
+
+    def read(self, box: Box, raw: Bytes) -> None:
+        if self.tiles:
+            self.tiles.read(box, raw)
+        else:
+            as_block(raw, box, self.operand)[...] = self._fetch(box)
+
+
+def _fetch(dataset: Any, dtype: str, box: Box) -> Array:
+    values: Array = dataset[index_of(box)]
+    if values.dtype.kind == "V":
+        return values.view(numpy_dtype(dtype))
+    return values.astype(numpy_dtype(dtype), copy=False)

@@ -1,0 +1,108 @@
+"""Knows a file of several arrays by its content, whatever it is called."""
+
+import os
+from importlib import import_module
+from types import ModuleType
+from typing import IO, NamedTuple
+
+from ...reading import reading
+from .npy import MAGIC
+
+# The formats that are read, each by the module of that name, with the suffixes that a new file is known by.
+SUFFIXES = {
+    ".npz": "npz",
+    ".h5": "hdf5",
+    ".hdf5": "hdf5",
+    ".safetensors": "safetensors",
+    ".safetensors.index.json": "shards",
+}
+
+
+class Foreign(NamedTuple):
+    """A format that is known only so that it is named, and not replaced."""
+
+    starts: tuple[bytes, ...]  # its possible first bytes
+    advice: str
+
+
+_TORCH = "a pickle from torch.save"
+_TORCH_BEFORE_ZIP = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"  # its magic number, pickled
+FOREIGN = {
+    "a classic netCDF file": Foreign((b"CDF\x01", b"CDF\x02", b"CDF\x05"), "convert it with `nccopy -k nc4`"),
+    "a MATLAB 5 file": Foreign((b"MATLAB 5.0 MAT-file",), "save it with -v7.3"),
+    "an HDF4 file": Foreign((b"\x0e\x03\x13\x01",), "convert it with h4toh5"),
+    "a GGUF file": Foreign((b"GGUF",), "save its tensors as safetensors"),
+    "a FITS file": Foreign((b"SIMPLE  =",), "save its arrays with numpy.savez"),
+    "a Parquet or Arrow file": Foreign((b"PAR1", b"ARROW1"), "save its columns with numpy.savez"),
+    _TORCH: Foreign((_TORCH_BEFORE_ZIP,), "save its tensors as safetensors"),
+}
+
+_ZIP_STARTS = (b"PK\x03\x04", b"PK\x05\x06")  # of a first entry, and of an archive with none
+_ZIP_NAME_LENGTH, _ZIP_NAME_AT = slice(26, 28), 30  # in an entry's header
+_HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_LEAST_USER_BLOCK = 512  # bytes; a larger one is a power of two
+_HEAD_BYTES = 4096  # one page, which holds every mark at a file's start
+_INDEX_HEAD_BYTES = 1 << 20  # an index's metadata, which may stand before its map, is far shorter
+
+
+def module_of(kind: str) -> ModuleType:
+    return import_module(f"{__package__}.{kind}")
+
+
+def container_at(path: str) -> str | None:
+    if not os.path.isfile(path):
+        return None
+    with reading(path), open(path, "rb", buffering=0) as file:
+        return kind_of(file, path)
+
+
+def _kind_by_suffix(path: str) -> str | None:
+    return next((kind for suffix, kind in SUFFIXES.items() if path.lower().endswith(suffix)), None)
+
+
+def kind_by_start(head: bytes) -> str | None:
+    """As far as the first bytes tell, which is all that a pipe shows."""
+    if head.startswith(_ZIP_STARTS):
+        length = int.from_bytes(head[_ZIP_NAME_LENGTH], "little")
+        first_entry = head[_ZIP_NAME_AT : _ZIP_NAME_AT + length]
+        return _TORCH if first_entry.endswith(b"/data.pkl") else "npz"
+    if head.startswith((_HDF5_SIGNATURE, b"MATLAB 7")):
+        return "hdf5"
+    if head[4:9] == b"\0\0\0\0{":  # a header's length in 8 bytes, far below 2^32, and then its JSON
+        return "safetensors"
+    return None
+
+
+def kind_of(file: IO[bytes], path: str) -> str | None:
+    """A value of SUFFIXES or a key of FOREIGN, for a regular file of several arrays."""
+    descriptor = file.fileno()
+    head = os.pread(descriptor, _HEAD_BYTES, 0)
+    if not head or head.startswith(MAGIC):
+        return None
+    if kind := kind_by_start(head):
+        return kind
+    if _has_user_block(descriptor):
+        return "hdf5"
+    for kind, (starts, _) in FOREIGN.items():
+        if head.startswith(starts):
+            return kind
+    is_json = head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{")
+    if is_json and b'"weight_map"' in os.pread(descriptor, _INDEX_HEAD_BYTES, 0):
+        return "shards"
+    # What is left may be damaged, and then its suffix says whose error to give.
+    kind = _kind_by_suffix(path)
+    if kind == "npz":
+        from zipfile import is_zipfile
+
+        return kind if is_zipfile(path) else None
+    return kind
+
+
+def _has_user_block(descriptor: int) -> bool:
+    """Whether HDF5's signature follows a block of someone else's bytes, as in MATLAB 7.3."""
+    size, offset = os.fstat(descriptor).st_size, _LEAST_USER_BLOCK
+    while offset < size:
+        if os.pread(descriptor, len(_HDF5_SIGNATURE), offset) == _HDF5_SIGNATURE:
+            return True
+        offset *= 2
+    return False

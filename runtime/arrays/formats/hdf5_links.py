@@ -1,0 +1,112 @@
+"""From a member's name to its object, through HDF5's links, noting each file on the way."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+
+from ....planner.errors import EinsumError
+from ...extras import optional
+
+MOST_LINKS = 16  # that HDF5 follows for one name: H5L_NUM_LINKS
+
+
+@contextmanager
+def opened(path: str) -> Iterator[Any]:
+    h5py = optional("h5py", "hdf5")
+    try:
+        with h5py.File(os.path.abspath(path), "r") as file:
+            yield file
+    except EinsumError:
+        raise
+    except (OSError, KeyError, RuntimeError, TypeError, ValueError) as error:  # h5py raises each for damage
+        raise EinsumError(f"{path} is truncated, damaged, in use or not an HDF5 file ({error})") from None
+
+
+def stored_name(member: str) -> bytes:
+    """HDF5's names are bytes. Those that are not UTF-8 stand in a string as in Python's file names."""
+    try:
+        name = member.encode("utf-8", "surrogateescape")
+    except UnicodeEncodeError:
+        raise EinsumError(f"{member!r} cannot be a name in an HDF5 file: it is not valid text") from None
+    if b"\0" in name:
+        raise EinsumError(f"{member!r} cannot be a name in an HDF5 file: it has a NUL")
+    return name
+
+
+def shown_name(name: bytes) -> str:
+    return name.decode("utf-8", "surrogateescape")
+
+
+def text_attribute(item: Any, key: str) -> str:
+    """However its writer stored the string; empty if there is none."""
+    text = next(iter(np.ravel(item.attrs.get(key, ""))), "")
+    return shown_name(text) if isinstance(text, bytes) else str(text)
+
+
+def parts_of(name: bytes) -> list[bytes]:
+    """HDF5 skips `.` and empty parts. `..` is a name like any other."""
+    return [part for part in name.split(b"/") if part not in (b"", b".")]
+
+
+def locate(target: str, holder: str, prefixes: list[str]) -> str | None:
+    """The file that a link or a virtual dataset in `holder` means, in the order of H5F_prefix_open_file.
+
+    HDF5 tells neither which files it passed through nor which sources it failed to find.
+    """
+    if os.path.isabs(target):
+        if os.path.isfile(target):
+            return target
+        target = os.path.basename(target)
+    folders = [
+        *filter(None, prefixes),
+        os.path.dirname(holder),
+        "",
+        os.path.dirname(os.path.realpath(holder)),
+    ]
+    paths = (os.path.join(os.getcwd(), folder, target) for folder in folders)
+    return next(filter(os.path.isfile, paths), None)
+
+
+class Walk(ExitStack):
+    """Follows links one at a time. What it finds stays open until it is closed."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.name = name  # of the operand, for messages
+        self.files: dict[str, os.stat_result] = {}  # that external links led to
+        self._links = 0
+
+    def find(self, group: Any, path: bytes) -> Any:
+        """The group or dataset at a path, or None."""
+        item = group.file if path.startswith(b"/") else group
+        for part in parts_of(path):
+            if not (hasattr(item, "keys") and item.id.links.exists(part)):
+                return None
+            item = self._follow(item, part)
+        return item
+
+    def _follow(self, group: Any, part: bytes) -> Any:
+        kinds = optional("h5py", "hdf5").h5l
+        kind = group.id.links.get_info(part).type
+        if kind == kinds.TYPE_HARD:
+            return group[part]
+        self._links += 1
+        if self._links > MOST_LINKS:
+            raise EinsumError(f"{self.name} leads through a loop of links, or more than {MOST_LINKS} of them")
+        if kind == kinds.TYPE_SOFT:
+            return self.find(group, group.id.links.get_val(part))
+        stored_target, inner = group.id.links.get_val(part)
+        target = os.fsdecode(stored_target)
+        path = locate(target, group.file.filename, os.environ.get("HDF5_EXT_PREFIX", "").split(":"))
+        if path is None:
+            raise EinsumError(f"{self.name} is a link to another file, {target}, which is missing")
+        self.files.setdefault(path, os.stat(path))
+        item = self.find(self.enter_context(opened(path)), inner)
+        if item is None:
+            raise EinsumError(
+                f"{self.name} is a link to another file, {path}, which has no {shown_name(inner)}"
+            )
+        return item

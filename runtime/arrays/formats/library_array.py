@@ -1,0 +1,96 @@
+"""An array that a format's own library reads, a block at a time."""
+
+import os
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from ....planner.errors import EinsumError
+from ....planner.language.network import Operand
+from ....planner.memory.stage import Box
+from ..blocks import Array, Bytes, as_block
+from ..dtypes import numpy_dtype
+from ..file_array import file_identity, stamp_of
+from ..tiles import ChunkStarts, Tiles, starts_within
+
+Fetch = Callable[[str, str, tuple[slice, ...]], Array]  # path, member, and slices with positive steps
+
+
+@dataclass(frozen=True)
+class LibraryArray:
+    path: str
+    member: str
+    operand: Operand
+    fetch: Fetch
+    status: os.stat_result
+    indices: tuple[range | int, ...]  # which part of the member it is
+    # The other files on the way to its data, or that hold it, as they were when it was opened.
+    linked: tuple[tuple[str, os.stat_result], ...] = ()
+    chunk_starts: ChunkStarts | None = None  # of the whole member, if it is stored in compressed chunks
+
+    @property
+    def place(self) -> Hashable:
+        """Checkpoints store this, so it must stay the same for the same data in every release."""
+        return self.member, str(self.indices), *(stamp_of(status) for _, status in self.linked)
+
+    @property
+    def identity(self) -> Hashable:
+        linked = (file_identity(status) for _, status in self.linked)
+        return file_identity(self.status), self.place, *linked
+
+    def sliced(self, indices: list[range | int]) -> "LibraryArray":
+        """A sub-block. An integer drops its axis."""
+        kept = {axis: x for axis, x in enumerate(indices) if isinstance(x, range)}
+        order = tuple(list(kept).index(axis) for axis in self.operand.order if axis in kept)
+        operand = self.operand._replace(shape=tuple(map(len, kept.values())), order=order)
+        return replace(self, operand=operand, indices=tuple(indices))
+
+    def __post_init__(self) -> None:
+        _ = self.tiles  # made now, since threads that each made their own would each inflate every chunk
+
+    @cached_property
+    def tiles(self) -> Tiles | None:
+        if self.chunk_starts is None:
+            return None
+        starts = tuple(
+            starts_within(x, picked)
+            for x, picked in zip(self.chunk_starts, self.indices)
+            if isinstance(picked, range)
+        )
+        # Through a copy: a reference to `self` would keep the temporary file until a garbage collection.
+        return Tiles(self.operand, starts, replace(self, chunk_starts=None).values)
+
+    def read(self, box: Box, raw: Bytes) -> None:
+        if self.tiles:
+            self.tiles.read(box, raw)
+        else:
+            as_block(raw, box, self.operand)[...] = self.values(box)
+
+    def values(self, box: Box) -> Array:
+        """A block, straight from the library."""
+        spans = iter(slice(span.start, span.stop) for span in box)
+        wanted = [x[next(spans)] if isinstance(x, range) else range(x, x + 1) for x in self.indices]
+        self._require_unchanged()
+        try:
+            found = np.asarray(self.fetch(self.path, self.member, tuple(map(_ascending, wanted))))
+        finally:
+            self._require_unchanged()
+        dtype = numpy_dtype(self.operand.dtype)
+        is_bytes = found.dtype.kind == "V" and found.itemsize == dtype.itemsize
+        found = found.view(dtype) if is_bytes else found.astype(dtype, copy=False)
+        backwards = tuple(axis for axis, x in enumerate(wanted) if x.step < 0)
+        return np.asarray(np.flip(found, backwards)).reshape([len(span) for span in box])
+
+    def _require_unchanged(self) -> None:
+        for path, status in ((self.path, self.status), *self.linked):
+            if stamp_of(os.stat(path)) != stamp_of(status):
+                where = "" if path == self.path else f", in {path}"
+                raise EinsumError(f"{self.operand.name} changed while it was being read{where}; run again")
+
+
+def _ascending(indices: range) -> slice:
+    """The step of a lone index is dropped, since it may be too large for a library's 64 bits."""
+    low, high = sorted((indices[0], indices[-1]))
+    return slice(low, high + 1, abs(indices.step) if len(indices) > 1 else 1)

@@ -1,0 +1,121 @@
+"""The attributes by which netCDF packs a variable and marks what is missing, read as netCDF4 reads them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ....planner.errors import EinsumError
+from ..blocks import Array
+from .hdf5_links import text_attribute
+
+_PACKING = ("scale_factor", "add_offset")
+_MARKING = ("_FillValue", "missing_value", "valid_range", "valid_min", "valid_max")
+
+# What stands where nothing was written, from netcdf.h. Bytes have too few values for one to mean that.
+_DEFAULT_FILLS = {
+    "int16": -32767,
+    "uint16": 65535,
+    "int32": -2147483647,
+    "uint32": 4294967295,
+    "int64": -9223372036854775806,
+    "uint64": 18446744073709551614,
+    "float32": 9.969209968386869e36,
+    "float64": 9.969209968386869e36,
+}
+_BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable"  # starts the NAME of its dataset
+_SHADOWED_PREFIX = b"_nc4_non_coord_"  # of the dataset of a variable that has the name of a dimension
+
+
+@dataclass(frozen=True)
+class Packing:
+    """With a scale of 0.01, an offset of 5 and -1 for missing, the stored [100, -1] stand for [6.0, nan]."""
+
+    stored: np.dtype[Any]  # unsigned, where `_Unsigned` says so
+    scale: Any  # NumPy scalars, whose types decide that of the values; or None
+    offset: Any
+    missing: tuple[Any, ...]  # these three are compared with the stored numbers
+    lowest: Any
+    highest: Any
+
+    def __call__(self, raw: Array) -> Array:
+        stored = raw.astype(self.stored, copy=False)
+        with np.errstate(all="ignore"):
+            values = np.asarray(self._scaled(stored))
+        absent = [stored == marker for marker in self.missing]
+        if self.lowest is not None:
+            absent.append(stored < self.lowest)
+        if self.highest is not None:
+            absent.append(stored > self.highest)
+        if absent and values.dtype.kind != "f":  # integers have no NaN
+            values = values.astype(np.float64)
+        for where in absent:
+            values[where] = np.nan
+        return values
+
+    def _scaled(self, stored: Array) -> Any:
+        scale, offset = self.scale, self.offset
+        if scale is not None and offset is not None:
+            return stored.astype(scale.dtype) if (scale, offset) == (1, 0) else stored * scale + offset
+        if scale is not None and scale != 1:
+            return stored * scale
+        return stored + offset if offset else stored
+
+
+def is_bare_dimension(dataset: Any) -> bool:
+    return text_attribute(dataset, "NAME").startswith(_BARE_DIMENSION)
+
+
+def shadowed_variable(dimension: bytes) -> bytes:
+    """Where the variable is that has this dimension's name, and is not its coordinate."""
+    group, slash, name = dimension.rpartition(b"/")
+    return group + slash + _SHADOWED_PREFIX + name
+
+
+def packing_of(dataset: Any, name: str) -> Packing | None:
+    """None for a dataset that is read as it is stored."""
+    if dataset.dtype.kind not in "iuf":
+        return None
+    dtype = np.dtype(dataset.dtype.name)
+    unsigned = dtype.kind == "i" and text_attribute(dataset, "_Unsigned") in ("true", "True")
+    stored = np.dtype(f"u{dtype.itemsize}") if unsigned else dtype
+    default_fill = np.array([_DEFAULT_FILLS[dtype.name]] if dtype.name in _DEFAULT_FILLS else [], dtype)
+    # netCDF gives HDF5 its default as the dataset's fill value, and writes no attribute for it.
+    filled_by_netcdf = dtype.kind == "f" and _has_own_fill(dataset) and dataset.fillvalue in default_fill
+    if not (filled_by_netcdf or any(key in dataset.attrs for key in _PACKING + _MARKING)):
+        return Packing(stored, None, None, (), None, None) if unsigned else None
+
+    def markers(key: str) -> list[Any]:
+        return list(_exactly_as(dtype, dataset.attrs.get(key)).view(stored))
+
+    fills = markers("_FillValue") or list(default_fill.view(stored))
+    bounds = markers("valid_range")
+    if len(bounds) != 2:
+        bounds = [next(iter(markers(key)), None) for key in ("valid_min", "valid_max")]
+    scale, offset = (_number(dataset, key, name) for key in _PACKING)
+    return Packing(stored, scale, offset, (*fills, *markers("missing_value")), *bounds)
+
+
+def _has_own_fill(dataset: Any) -> bool:
+    user_defined = 2  # H5D_FILL_VALUE_USER_DEFINED
+    return bool(dataset.id.get_create_plist().fill_value_defined() == user_defined)
+
+
+def _exactly_as(dtype: np.dtype[Any], attribute: Any) -> Array:
+    """An attribute's numbers in the variable's type. One that the type cannot hold is not used."""
+    given = np.ravel(attribute)
+    if given.dtype.kind in "iuf":
+        with np.errstate(all="ignore"):
+            cast = given.astype(dtype)
+        if np.array_equal(cast, given, equal_nan=True):
+            return cast
+    return np.empty(0, dtype)
+
+
+def _number(dataset: Any, key: str, name: str) -> Any:
+    if key not in dataset.attrs:
+        return None
+    given = np.ravel(dataset.attrs[key])
+    if given.size != 1 or given.dtype.kind not in "iuf":
+        raise EinsumError(f"{name} cannot be unpacked: its {key} is not one number")
+    return given[0]

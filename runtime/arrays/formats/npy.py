@@ -1,0 +1,90 @@
+"""Arrays in .npy form, from a file or a stream. `numpy.lib.format` parses, and nothing is unpickled."""
+
+import os
+import warnings
+from dataclasses import replace
+from math import prod
+from tokenize import TokenError
+from typing import IO, NamedTuple
+
+import numpy as np
+from numpy.lib import format as npy
+
+from ....planner.dtypes import itemsize
+from ....planner.errors import EinsumError
+from ....planner.language.network import MAX_RANK, Operand
+from ....planner.text import shorten
+from ..blocks import PIECE_BYTES, MemoryArray, as_block, whole
+from ..dtypes import dtype_name
+from ..file_array import FileArray
+from ..workspace import Workspace
+
+MAGIC = npy.MAGIC_PREFIX
+MAGIC_BYTES = npy.MAGIC_LEN
+IN_MEMORY = PIECE_BYTES  # a larger array from a stream goes to a temporary file
+
+
+class Header(NamedTuple):
+    operand: Operand
+    swapped: bool
+
+    @property
+    def data_bytes(self) -> int:
+        return prod(self.operand.shape) * itemsize(self.operand.dtype)
+
+    def require(self, available: int) -> None:
+        if available < self.data_bytes:
+            raise EinsumError(
+                f"{self.operand.name} is truncated: its header promises {self.data_bytes:,} bytes of data, "
+                f"but {available:,} follow; copy or save it again"
+            )
+
+    def in_file(self, path: str, offset: int, status: os.stat_result | None) -> FileArray:
+        return replace(FileArray.dense(path, self.operand, offset), swapped=self.swapped, status=status)
+
+
+def read_exactly(stream: IO[bytes], count: int) -> bytes:
+    """Fewer only at the end of the stream."""
+    parts = []
+    while count and (part := stream.read(count)):
+        parts.append(part)
+        count -= len(part)
+    return b"".join(parts)
+
+
+def read_header(stream: IO[bytes], magic: bytes, name: str) -> Header:
+    """`magic` is the stream's first bytes, which the caller has read to tell its format."""
+    if not magic:
+        raise EinsumError(f"{name} is empty; it should hold an array saved with numpy.save")
+    if not MAGIC.startswith(magic[: len(MAGIC)]):
+        raise EinsumError(f"{name} is not a .npy, .npz, .safetensors or HDF5 file; save it with numpy.save")
+    version = tuple(magic[len(MAGIC) :])
+    if len(version) == 2 and version not in ((1, 0), (2, 0), (3, 0)):
+        raise EinsumError(f"{name} has unknown .npy version {version[0]}.{version[1]}; save it again")
+    try:
+        with warnings.catch_warnings(action="ignore"):  # about headers from Python 2
+            # Version 3 differs from 2 only in how it spells field names, which no supported dtype has.
+            read = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
+            shape, fortran, dtype = read(stream)
+    except (ValueError, SyntaxError, TypeError, TokenError, RecursionError) as error:
+        problem = "is truncated within its header" if "EOF: " in str(error) else "has a damaged header"
+        raise EinsumError(f"{name} {problem} ({shorten(str(error))}); copy or save it again") from None
+    if len(shape) > MAX_RANK or min(shape, default=0) < 0:
+        raise EinsumError(f"{name} has a damaged header (shape {shorten(str(shape))}); save it again")
+    order = tuple(reversed(range(len(shape)))) if fortran and len(shape) > 1 else ()
+    return Header(Operand(tuple(map(int, shape)), dtype_name(dtype, name), name, order), not dtype.isnative)
+
+
+def read_stream(stream: IO[bytes], header: Header, workspace: Workspace) -> FileArray | MemoryArray:
+    """Take one array's data, and no more, from a stream that cannot be read twice."""
+    if header.data_bytes <= IN_MEMORY:
+        data = read_exactly(stream, header.data_bytes)
+        header.require(len(data))
+        array = as_block(np.frombuffer(data, np.uint8), whole(header.operand.shape), header.operand)
+        return MemoryArray(array.byteswap() if header.swapped else array, header.operand.name)
+    path = workspace.path()
+    with open(path, "wb") as file:
+        while data := stream.read(min(PIECE_BYTES, header.data_bytes - file.tell())):
+            file.write(data)
+        header.require(file.tell())
+    return header.in_file(path, 0, None)

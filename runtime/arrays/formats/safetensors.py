@@ -1,0 +1,148 @@
+"""Tensors of .safetensors files.
+
+A file is the length of its header in 8 bytes, the header in JSON, and the tensors' bytes with no gaps.
+The format's library checks each file. The bytes are moved here, since the library gives NumPy no 8-bit
+floats, and writes only from memory.
+"""
+
+import json
+import os
+from dataclasses import replace
+from functools import partial
+from math import gcd
+from typing import IO, Any, NamedTuple
+
+from ....planner.errors import EinsumError
+from ....planner.language.network import MAX_RANK, Operand
+from ...extras import optional
+from ...reading import reading
+from ..blocks import Array, blocks, box_bytes, read_block, whole
+from ..file_array import FileArray
+from .library_array import LibraryArray
+from .member_names import require_utf8
+
+_LENGTH_BYTES = 8
+_ALIGNMENT = 8  # bytes of the widest element
+_METADATA = "__metadata__"
+_DTYPES = {
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    "C64": "complex64",
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
+}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_FLOAT8 = {  # by their names in ml_dtypes
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+}
+_WIDENED = "float32"  # holds each of them exactly; in float16, 448 * 448 would overflow
+
+
+class _Tensor(NamedTuple):
+    code: str  # of its dtype, such as "F32"
+    shape: tuple[int, ...]
+    offset: int  # in its file
+    size: int  # in bytes
+
+
+class _Contents(NamedTuple):
+    tensors: dict[str, _Tensor]
+    metadata: dict[str, str] | None
+    status: os.stat_result
+
+
+def _contents(path: str) -> _Contents:
+    library = optional("safetensors", "safetensors")
+    with reading(path), open(path, "rb") as file:
+        status = os.fstat(file.fileno())
+        try:
+            # Through the descriptor, so that the file checked is the file read, whatever takes its name.
+            with library.safe_open(f"/proc/self/fd/{file.fileno()}", "numpy"):
+                length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+                header = json.loads(file.read(length))
+        except library.SafetensorError as error:
+            raise EinsumError(f"{path} is truncated, damaged or not a safetensors file ({error})") from None
+    metadata = header.pop(_METADATA, None)
+    tensors = {}
+    for name, entry in header.items():
+        begin, end = entry["data_offsets"]
+        offset = _LENGTH_BYTES + length + begin
+        tensors[name] = _Tensor(entry["dtype"], tuple(entry["shape"]), offset, end - begin)
+    return _Contents(tensors, metadata, status)
+
+
+def members(path: str) -> list[str]:
+    return sorted(_contents(path).tensors)
+
+
+def open_member(path: str, member: str, name: str) -> LibraryArray | None:
+    tensors, _, status = _contents(path)
+    if member not in tensors:
+        return None
+    code, shape, offset, _ = tensors[member]
+    if code not in _DTYPES and code not in _FLOAT8:
+        raise EinsumError(f"{name} has unsupported dtype {code}; convert it to float8 or wider")
+    if len(shape) > MAX_RANK:
+        raise EinsumError(f"{name} has {len(shape)} axes; an array has {MAX_RANK} at most")
+    path = os.path.abspath(path)
+    stored = FileArray.dense(path, Operand(shape, _DTYPES.get(code, "uint8"), name), offset)
+    fetch = partial(_fetch, replace(stored, status=status), _FLOAT8.get(code))
+    operand = Operand(shape, _DTYPES.get(code, _WIDENED), name)
+    return LibraryArray(path, member, operand, fetch, status, whole(shape))
+
+
+def _fetch(stored: FileArray, float8: str | None, _path: str, _name: str, slices: tuple[slice, ...]) -> Array:
+    part = stored.sliced([range(x.start, x.stop, x.step) for x in slices])
+    block = read_block(part, whole(part.operand.shape))
+    if float8 is None:
+        return block
+    import ml_dtypes
+
+    widened: Array = block.view(getattr(ml_dtypes, float8)).astype(_WIDENED)
+    return widened
+
+
+def check_target(path: str, member: str, dtype: str) -> None:
+    optional("safetensors", "safetensors")
+    if dtype not in _CODES:
+        raise EinsumError(f"safetensors cannot hold {dtype}; use --dtype complex64, or a .npy or .h5 output")
+    if member == _METADATA:
+        raise EinsumError(f"safetensors keeps the name {_METADATA} for itself; choose another")
+    require_utf8(path, member)
+    if os.path.exists(path):
+        _contents(path)
+
+
+def write(old: str | None, new: str, member: str, array: FileArray) -> None:
+    """The other tensors are copied as bytes, so they may have any dtype."""
+    tensors, metadata = _contents(old)[:2] if old else ({}, None)
+    shape, dtype = array.operand.shape, array.operand.dtype
+    tensors[member] = _Tensor(_CODES[dtype], shape, array.offset, box_bytes(whole(shape), dtype))
+    # With the roundest sizes first, each tensor starts at a multiple of its element's size.
+    tensors = dict(sorted(tensors.items(), key=lambda item: -gcd(item[1].size, _ALIGNMENT)))
+    with open(new, "wb") as file:
+        file.write(_header(tensors, metadata))
+        for name, tensor in tensors.items():
+            _copy(old if old and name != member else array.path, tensor, file)
+
+
+def _header(tensors: dict[str, _Tensor], metadata: dict[str, str] | None) -> bytes:
+    """For tensors that follow each other in this order."""
+    entries: dict[str, Any] = {} if metadata is None else {_METADATA: metadata}
+    begin = 0
+    for name, tensor in tensors.items():
+        end = begin + tensor.size
+        entries[name] = {"dtype": tensor.code, "shape": tensor.shape, "data_offsets": [begin, end]}
+        begin = end
+    text = json.dumps(entries, ensure_ascii=False, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % _ALIGNMENT)
+    return len(text).to_bytes(_LENGTH_BYTES, "little") + text
+
+
+def _copy(path: str, tensor: _Tensor, target: IO[bytes]) -> None:
+    for _, block in blocks(FileArray.dense(path, Operand((tensor.size,), "uint8", path), tensor.offset)):
+        target.write(block.data)

@@ -1,0 +1,37 @@
+"""A checkpoint in several safetensors files, through the index whose `weight_map` gives each tensor's."""
+
+import os
+
+from ....planner.errors import EinsumError
+from ...reading import read_json
+from . import safetensors
+from .containers import container_at
+from .library_array import LibraryArray
+
+
+def _shards(path: str) -> dict[str, str]:
+    """Each tensor's file. Links are not followed, since a model cache links each file to a blob."""
+    index = read_json(path)
+    names = index.get("weight_map") if isinstance(index, dict) else None
+    if not isinstance(names, dict) or not all(isinstance(x, str) for x in names.values()):
+        raise EinsumError(f"{path} is not a checkpoint's index: it needs a weight_map from tensors to files")
+    return {member: os.path.join(os.path.dirname(path), shard) for member, shard in names.items()}
+
+
+def members(path: str) -> list[str]:
+    return list(_shards(path))
+
+
+def open_member(path: str, member: str, name: str) -> LibraryArray | None:
+    shard = _shards(path).get(member)
+    if shard is None:
+        return None
+    promise = f"{path} puts {member!r} in {shard}"
+    if not os.path.isfile(shard):
+        raise EinsumError(f"{promise}, which is missing; copy or download that shard")
+    if container_at(shard) != "safetensors":
+        raise EinsumError(f"{promise}, which is not a safetensors file")
+    found = safetensors.open_member(shard, member, name)
+    if found is None:
+        raise EinsumError(f"{promise}, which has no such tensor; get the index and its shards together")
+    return found

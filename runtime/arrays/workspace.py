@@ -1,0 +1,30 @@
+"""A folder for a job's temporary arrays, made only if there are any."""
+
+import os
+from itertools import count
+
+from ...planner.language.network import Operand
+from ..folders import remove_temporary, temporary_folder
+from .file_array import FileArray
+
+
+class Workspace:
+    def __init__(self, parent: str | None = None) -> None:
+        """Beside the output, where there is room for arrays and where a cluster's workers can see them."""
+        self._parent, self._folder, self._numbers = parent, "", count()
+
+    def path(self) -> str:
+        if not self._folder:
+            self._folder = temporary_folder(self._parent)
+        return os.path.join(self._folder, f"{next(self._numbers)}.npy")
+
+    def spill(self, _stage: int, operand: Operand) -> FileArray:
+        """The file for a stage's result."""
+        return FileArray.create(self.path(), operand)
+
+    def __enter__(self) -> "Workspace":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._folder:
+            remove_temporary(self._folder)

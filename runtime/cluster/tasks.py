@@ -1,0 +1,137 @@
+"""What runs on a Dask worker. Tasks can be repeated: each gives the same bits, written to the same place."""
+
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+
+from ...planner.errors import EinsumError
+from ...planner.memory.stage import Stage
+from ..arrays.blocks import Array, MemoryArray, whole
+from ..arrays.dtypes import numpy_dtype
+from ..devices.base import Buffer, Device, wait
+from ..devices.cuda.base import GpuDevice
+from ..devices.registry import gpu_uuid, open_device
+from ..execute.monitor import Monitor
+from ..execute.saved_progress import Progress
+from ..execute.slices import Input, Output, PreparedStage, Runner
+
+
+class Placement(NamedTuple):
+    device: str
+    launcher: str
+    by_name: bool  # whether a worker's name is the index of its GPU
+
+
+class Work(NamedTuple):
+    """One stage of one job."""
+
+    token: str
+    stage: Stage
+    inputs: Sequence[Input]
+    output: Output
+    placement: Placement
+    precision: str
+    limit: int | None
+    progress: Progress | None
+
+
+class Survey(NamedTuple):
+    """What a worker tells of itself."""
+
+    device: str
+    gpu: str | None  # its UUID: workers that each see one GPU all call it cuda:0
+    limit: int  # the memory that it could use if it were alone
+    unseen: list[str]  # the paths that it cannot see
+
+
+_ONE_TASK = threading.Lock()  # the memory limit is for a process, however many threads its worker has
+_runners: dict[str, Runner] = {}  # keeps what no slice changes from one task to the next
+
+
+def _device(placement: Placement, worker_name: object) -> Device:
+    name = f"cuda:{worker_name}" if placement.by_name else placement.device
+    return open_device(name, placement.launcher).device
+
+
+def survey(placement: Placement, paths: Sequence[str], dask_worker: object) -> Survey:
+    device = _device(placement, getattr(dask_worker, "name", 0))
+    gpu = gpu_uuid(device.index) if isinstance(device, GpuDevice) else None
+    return Survey(device.name, gpu, device.default_limit(), [x for x in paths if not os.path.exists(x)])
+
+
+def forget(token: str) -> None:
+    _runners.pop(token, None)
+
+
+def shared(work: Work) -> Work:
+    """As a task, this sends the work to each worker once, and survives the loss of any."""
+    return work
+
+
+@contextmanager
+def _runner(work: Work) -> Iterator[Runner]:
+    from distributed import get_worker
+
+    with _ONE_TASK:
+        runner = _runners.pop(work.token, None)
+        _runners.clear()
+        if runner is None:
+            device = _device(work.placement, get_worker().name)
+            device.reserve(work.limit or device.default_limit())
+            runner = Runner(
+                PreparedStage(work.stage, device, work.precision, work.limit), work.inputs, Monitor()
+            )
+        try:
+            yield runner
+        except FileNotFoundError as error:
+            raise unseen(get_worker().address, error.filename) from None
+        _runners[work.token] = runner
+
+
+def unseen(worker: str, path: str) -> EinsumError:
+    return EinsumError(
+        f"worker {worker} cannot see {path}; put the inputs and the output on a shared file system"
+    )
+
+
+def _add_up(work: Work, runner: Runner, positions: range) -> Buffer:
+    return work.progress.add_up(runner, positions) if work.progress else runner.add_up(positions)
+
+
+def _write(work: Work, runner: Runner, block: int, total: Buffer, starts: Sequence[int]) -> None:
+    wait(runner.store(block, runner.close(block, total), work.output))
+    if work.progress:
+        work.progress.finish_block(block, starts)
+
+
+def run_blocks(work: Work, blocks: Sequence[int]) -> None:
+    count = work.stage.slices_per_block
+    with _runner(work) as runner:
+        for block in blocks:
+            positions = range(block * count, (block + 1) * count)
+            _write(work, runner, block, _add_up(work, runner, positions), [positions.start])
+
+
+def partial_sum(work: Work, positions: range) -> Array:
+    with _runner(work) as runner:
+        operand = runner.total_operand(positions.start // work.stage.slices_per_block)
+        total = np.empty(operand.shape, numpy_dtype(operand.dtype))
+        buffer = _add_up(work, runner, positions)
+        wait(runner.device.store(buffer, MemoryArray(total), whole(operand.shape), runner.monitor.moved))
+        return total
+
+
+def add(first: Array, second: Array) -> Array:
+    with np.errstate(all="ignore"):
+        return np.asarray(first + second)
+
+
+def finish_block(work: Work, block: int, total: Array, starts: Sequence[int]) -> None:
+    with _runner(work) as runner:
+        buffer, transfer = runner.device.load(MemoryArray(total), whole(total.shape), runner.monitor.moved)
+        wait(transfer)
+        _write(work, runner, block, buffer, starts)

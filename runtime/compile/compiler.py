@@ -1,0 +1,114 @@
+"""Compiles kernels side by side in other processes, so that this one never imports Triton."""
+
+import os
+import pickle
+import re
+import subprocess
+import sys
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+from ...planner.errors import DeviceError
+from ...triton_kernels import jit
+from ...triton_kernels.binary import Binary
+from ...triton_kernels.launch import Launch
+from .kernel_cache import KernelCache
+
+Release = tuple[int, int]  # major and minor
+
+_NOT_INSTALLED = "Triton is not installed; install it, or use --device cpu"
+
+
+def _triton_source() -> Path:
+    spec = find_spec("triton")
+    if not (spec and spec.origin):
+        raise DeviceError(_NOT_INSTALLED)
+    return Path(spec.origin)
+
+
+@cache
+def triton_version() -> str:
+    """Read from its source, since even `importlib.metadata` is slow to import."""
+    if found := re.search(r"__version__ = .([^'\"]+)", _triton_source().read_text()):
+        return found[1]
+    raise DeviceError(_NOT_INSTALLED)
+
+
+def triton_release() -> Release:
+    major, minor, *_ = triton_version().split(".")
+    return int(major), int(minor)
+
+
+@cache
+def ptxas_release(capability: int) -> Release | None:
+    """Of the ptxas that `get_ptxas` in Triton's NVIDIA backend picks. Asking it takes a few milliseconds.
+
+    None if Triton was packaged with its tools elsewhere.
+    """
+    first_with_newer = 90 if triton_release() >= (3, 9) else 100  # Triton ships two
+    name = "ptxas-blackwell" if capability >= first_with_newer else "ptxas"
+    chosen = os.environ.get(f"TRITON_{name.upper().replace('-', '_')}_PATH")
+    shipped = str(_triton_source().parent / "backends/nvidia/bin" / name)
+    for path in filter(None, (chosen, shipped)):
+        with suppress(OSError):
+            said = subprocess.run([path, "--version"], stdin=subprocess.DEVNULL, capture_output=True).stdout
+            if found := re.search(rb"release (\d+)\.(\d+)", said):
+                return int(found[1]), int(found[2])
+    return None
+
+
+class Compiler:
+    def __init__(self, capability: int) -> None:
+        self.capability = capability
+        self.cache = KernelCache(f"{triton_version()}, ptxas {ptxas_release(capability)}", capability)
+        self._known: dict[Launch, Future[Binary]] = {}
+        self._threads = ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0))), "compile")
+        self._local = threading.local()
+
+    def binary(self, launch: Launch) -> Future[Binary]:
+        """From memory, from the cache on disk, or compiled in the background."""
+        variant = launch.variant()
+        if variant not in self._known:
+            if cached := self.cache.get(variant):
+                self._known[variant] = Future()
+                self._known[variant].set_result(cached)
+            else:
+                self._known[variant] = self._threads.submit(self._compile, variant, False)
+        return self._known[variant]
+
+    def listed(self, launch: Launch) -> Future[Binary]:
+        """Compiled afresh, with its PTX and SASS."""
+        return self._threads.submit(self._compile, launch.variant(), True)
+
+    def _compile(self, variant: Launch, listings: bool) -> Binary:
+        worker = self._worker()
+        assert worker.stdin and worker.stdout
+        try:
+            worker.stdin.write(pickle.dumps((variant, self.capability, listings)))
+            worker.stdin.flush()
+            reply = pickle.load(worker.stdout)
+        except (EOFError, OSError):
+            reply = f"its process ended with status {worker.wait()}"
+        if not isinstance(reply, Binary):
+            raise DeviceError(f"Triton {triton_version()} could not compile {variant.name}: {reply}")
+        self.cache.put(variant, reply._replace(ptx="", sass=""))
+        return reply
+
+    def _worker(self) -> subprocess.Popen[bytes]:
+        """This thread's process. It ends when this process does, and closes its input."""
+        worker: subprocess.Popen[bytes] | None = getattr(self._local, "worker", None)
+        if worker is None or worker.poll() is not None:
+            paths = os.pathsep.join(map(os.path.abspath, sys.path))
+            worker = self._local.worker = subprocess.Popen(
+                [sys.executable, "-P", "-m", f"{jit.__name__}.worker"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                env=os.environ | {"PYTHONPATH": paths, "TRITON_INTERPRET": "0"},
+                start_new_session=True,
+            )
+        return worker

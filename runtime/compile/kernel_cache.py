@@ -1,0 +1,85 @@
+"""Compiled kernels on disk: one file each, written whole, checked when read, and evicted by last use.
+
+The cache only saves time, so any failure to read or write it is a miss.
+"""
+
+import hashlib
+import json
+import os
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from ... import triton_kernels
+from ...planner.text import parse_bytes
+from ...triton_kernels.binary import Binary
+from ...triton_kernels.launch import Launch
+from ..folders import cache_folder, replacing
+
+VERSION = 1
+DEFAULT_LIMIT = "256MiB"
+
+
+def kernel_folder() -> Path:
+    return cache_folder() / "kernels"
+
+
+def size_limit() -> int:
+    return parse_bytes(os.environ.get("EINSUM_CACHE_SIZE") or DEFAULT_LIMIT)
+
+
+def entries() -> list[tuple[Path, os.stat_result]]:
+    """From the least recently used."""
+    found = []
+    for path in kernel_folder().glob("*"):
+        with suppress(FileNotFoundError):  # another process evicted it
+            found.append((path, path.stat()))
+    return sorted(found, key=lambda entry: entry[1].st_mtime_ns)
+
+
+@cache
+def _source_digest() -> str:
+    """Of the whole package, so that no kernel's source is missed wherever it lies."""
+    files = sorted(Path(triton_kernels.__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
+
+
+class KernelCache:
+    def __init__(self, triton: str, capability: int) -> None:
+        self._context = VERSION, _source_digest(), triton, capability
+        self._limit = size_limit()
+
+    def path(self, variant: Launch) -> Path:
+        return kernel_folder() / hashlib.sha256(repr((self._context, variant)).encode()).hexdigest()[:40]
+
+    def get(self, variant: Launch) -> Binary | None:
+        path = self.path(variant)
+        try:
+            data = path.read_bytes()
+        except OSError:
+            return None
+        if data[:32] != hashlib.sha256(path.name.encode() + data[32:]).digest():
+            return None
+        with suppress(OSError):
+            os.utime(path)
+        header, _, cubin = data[32:].partition(b"\n")
+        fields = json.loads(header)
+        return Binary(**fields | {"cubin": cubin, "parameters": tuple(fields["parameters"])})
+
+    def put(self, variant: Launch, binary: Binary) -> None:
+        path = self.path(variant)
+        data = json.dumps(binary._asdict() | {"cubin": None}).encode() + b"\n" + binary.cubin
+        with suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(path) as partial:
+                Path(partial).write_bytes(hashlib.sha256(path.name.encode() + data).digest() + data)
+            self._evict()
+
+    def _evict(self) -> None:
+        found = entries()
+        excess = sum(status.st_size for _, status in found) - self._limit
+        for path, status in found:
+            if excess <= 0:
+                return
+            path.unlink(missing_ok=True)
+            excess -= status.st_size

@@ -1,0 +1,67 @@
+"""The choices that `einsum profile --tune` found fastest, remembered for each GPU.
+
+Each is a small JSON file, so that many processes can tune at once. A saved choice counts only if it
+is among the step's candidates, so a stale or damaged file can never pick a bad launch.
+"""
+
+import hashlib
+import json
+import os
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+from ...planner.steps.contraction import Contraction
+from ...triton_kernels.choice import Choice
+from ...triton_kernels.gpu import Gpu
+from ...triton_kernels.lowering import candidates, choose
+from ..folders import cache_folder, write_text
+
+VERSION = 1
+
+
+def tuned_folder() -> Path:
+    return cache_folder() / "tuned"
+
+
+def _as_json(choice: Choice) -> dict[str, object]:
+    return choice._asdict() | {"tile": list(choice.tile), "pack": list(choice.pack)}
+
+
+class Winners:
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu = gpu
+
+    @cached_property
+    def _known(self) -> set[str]:
+        with suppress(OSError):
+            return set(os.listdir(tuned_folder()))
+        return set()
+
+    def _name(self, contraction: Contraction, precision: str) -> str:
+        return (
+            hashlib.sha256(json.dumps([self.gpu, contraction, precision]).encode()).hexdigest()[:32] + ".json"
+        )
+
+    def choose(self, contraction: Contraction, precision: str, scratch: int) -> Choice:
+        """The winner if there is one, or else the default."""
+        return self._saved(contraction, precision, scratch) or choose(
+            contraction, self.gpu, precision, scratch
+        )
+
+    def _saved(self, contraction: Contraction, precision: str, scratch: int) -> Choice | None:
+        if not self._known or (name := self._name(contraction, precision)) not in self._known:
+            return None
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            saved = json.loads((tuned_folder() / name).read_bytes())
+            for choice in candidates(contraction, self.gpu, precision, scratch):
+                if saved["version"] == VERSION and _as_json(choice) == saved["choice"]:
+                    return choice
+        return None
+
+    def put(self, contraction: Contraction, precision: str, choice: Choice) -> None:
+        name = self._name(contraction, precision)
+        tuned_folder().mkdir(parents=True, exist_ok=True)
+        saved = {"version": VERSION, "gpu": self.gpu.name, "choice": _as_json(choice)}
+        write_text(tuned_folder() / name, json.dumps(saved))
+        self._known.add(name)

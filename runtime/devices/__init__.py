@@ -1,0 +1,1 @@
+"""What holds buffers and runs contractions. `registry` opens one by its name."""

@@ -1,0 +1,134 @@
+"""What every device does: hold buffers, move blocks in and out, and run contractions."""
+
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ...planner.memory.stage import Box
+from ...planner.steps.contraction import Contraction
+from ..arrays.blocks import Sink, Source, box_bytes, pieces
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future, ThreadPoolExecutor
+
+Routine = Callable[[Sequence[int]], None]  # takes the address of each of a contraction's tensors
+Transfer = list["Future[None]"]
+Report = Callable[[int], None]  # is told of bytes as they move
+
+_FREE_SHARE = 0.9  # of the free memory, which leaves room for rounding and for the libraries
+
+
+class Buffer(NamedTuple):
+    address: int
+    owner: Any  # the memory is freed when this is dropped
+
+
+def wait(transfer: Transfer) -> None:
+    for future in transfer:
+        future.result()
+
+
+class Device(ABC):
+    name: str  # as `--device` takes it
+    lanes = 8  # threads that move data in each direction
+    inline_bytes = 1 << 20  # a block up to this size is not worth a thread
+
+    def __init__(self) -> None:
+        self.routine = lru_cache(4096)(self.prepare)
+        self._pools: dict[str, ThreadPoolExecutor] = {}
+        self._limit: int | None = None
+
+    def __str__(self) -> str:
+        return self.name
+
+    @abstractmethod
+    def free_bytes(self) -> int: ...
+
+    @abstractmethod
+    def allocate(self, size: int) -> Buffer: ...
+
+    @abstractmethod
+    def prepare(self, contraction: Contraction, precision: str, scratch: int) -> Routine:
+        """Call it through `routine`, which remembers. Any compiling goes on in the background."""
+
+    @abstractmethod
+    def upload(self, source: Source, box: Box, buffer: Buffer, offset: int, size: int, fence: Any) -> None:
+        """Move one piece, after the work that `fence` marks, and return when it has arrived."""
+
+    @abstractmethod
+    def download(self, sink: Sink, box: Box, buffer: Buffer, offset: int, size: int, fence: Any) -> None: ...
+
+    def fence(self) -> Any:
+        """A mark after the work that has been queued so far."""
+        return None
+
+    def finish_compiling(self) -> None:
+        """Return when every prepared routine can start at once."""
+        return
+
+    def synchronize(self) -> None:
+        return
+
+    def reserve(self, size: int) -> None:
+        """Hold no more than this, counting freed buffers that are kept for reuse."""
+        return
+
+    def borrowed(self) -> AbstractContextManager[None]:
+        """For a block after which the thread's current GPU must be what it was before."""
+        return nullcontext()
+
+    def clock(self, work: Callable[[], object]) -> float:
+        """Seconds that the device takes for the work that a call queues."""
+        start = time.perf_counter()
+        work()
+        return time.perf_counter() - start
+
+    def default_limit(self) -> int:
+        """Asked once, so that all of a process's jobs plan alike."""
+        if self._limit is None:
+            self._limit = max(1, int(_FREE_SHARE * self.free_bytes()))
+        return self._limit
+
+    def load(self, source: Source, box: Box, report: Report) -> tuple[Buffer, Transfer]:
+        size = box_bytes(box, source.operand.dtype)
+        buffer, fence = self.allocate(size), self.fence()
+
+        def move(piece: Box, offset: int, count: int) -> None:
+            self.upload(source, piece, buffer, offset, count, fence)
+            report(count)
+
+        return buffer, self._start(
+            "read", [deque([partial(move, *x)]) for x in pieces(box, source.operand)], size
+        )
+
+    def store(self, buffer: Buffer, sink: Sink, box: Box, report: Report) -> Transfer:
+        fence = self.fence()
+
+        def move(piece: Box, offset: int, count: int) -> None:
+            self.download(sink, piece, buffer, offset, count, fence)
+            report(count)
+
+        moves = [partial(move, *x) for x in pieces(box, sink.operand)]
+        tasks = [deque(moves)] if sink.sequential else [deque([x]) for x in moves]
+        return self._start("write", tasks, box_bytes(box, sink.operand.dtype))
+
+    def _start(self, direction: str, tasks: list[deque[partial[None]]], size: int) -> Transfer:
+        if size <= self.inline_bytes:
+            for task in tasks:
+                _drain(task)
+            return []
+        if direction not in self._pools:
+            from concurrent.futures import ThreadPoolExecutor
+
+            self._pools[direction] = ThreadPoolExecutor(self.lanes, direction)
+        return [self._pools[direction].submit(_drain, task) for task in tasks]
+
+
+def _drain(task: deque[partial[None]]) -> None:
+    """Each move is dropped as it ends, so that a finished transfer holds no buffer even for a moment."""
+    while task:
+        task.popleft()()

@@ -1,0 +1,132 @@
+"""The `cpu` device: each step through NumPy, in blocks small enough for its copies to fit the scratch."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ....planner.dtypes import accumulator, double, itemsize
+from ....planner.steps.contraction import Contraction, Strided, dense_strides
+from ..base import Routine
+from ..host import HostDevice
+from .steps import evaluator
+from .sums import Cut, closest_first, cut_of, two_levels
+
+LEAST_SCRATCH = 8 << 20  # part of the fixed overhead, since smaller blocks are slow
+_MOST_SCRATCH = 256 << 20
+_CACHE_BYTES = 1 << 20  # a transposing copy runs in blocks of this size
+_LONGEST_CHAIN = 4096  # float32 terms that BLAS may add one after another, where few outputs share them
+
+
+class CpuDevice(HostDevice):
+    name = "cpu"
+
+    def prepare(self, contraction: Contraction, precision: str, scratch: int) -> Routine:
+        scratch = min(max(scratch, LEAST_SCRATCH), _MOST_SCRATCH)
+        routine = _blocked(contraction, scratch, {})
+
+        def run(addresses: Sequence[int]) -> None:
+            with np.errstate(all="ignore"):
+                routine(addresses)
+
+        return run
+
+
+def _blocked(contraction: Contraction, scratch: int, known: dict[Contraction, Routine]) -> Routine:
+    """Halve the work until each part is small enough. The parts have few distinct shapes."""
+    if contraction not in known:
+        step = evaluator(contraction)
+        mode = _mode_to_halve(contraction, step.copied, step.by_blas, scratch)
+        if mode is not None:
+            known[contraction] = _split(contraction, mode, contraction.extents[mode] // 2, scratch, known)
+        elif cut := cut_of(contraction, step.by_blas):
+            known[contraction] = _in_chains(contraction, cut, scratch, known)
+        else:
+            known[contraction] = step.run
+    return known[contraction]
+
+
+def _in_chains(
+    contraction: Contraction, cut: Cut, scratch: int, known: dict[Contraction, Routine]
+) -> Routine:
+    extents = contraction.extents
+    if ragged := extents[cut.mode] % cut.length:
+        return _split(contraction, cut.mode, extents[cut.mode] - ragged, scratch, known)
+    chains, total = two_levels(contraction, cut)
+    size, count = chains.bytes_of(chains.output), len(contraction.operands)
+    if size > _CACHE_BYTES:
+        slowest = [mode for mode in closest_first(contraction) if extents[mode] > 1][-1]
+        return _split(contraction, slowest, extents[slowest] // 2, scratch, known)
+    sum_chains, add_up = _blocked(chains, scratch, known), _blocked(total, scratch, known)
+
+    def run(addresses: Sequence[int]) -> None:
+        sums = np.empty(size, np.uint8)
+        sum_chains([*addresses[:count], sums.ctypes.data])
+        add_up([sums.ctypes.data, *addresses[count:]])
+
+    return run
+
+
+def _mode_to_halve(
+    contraction: Contraction, copied: list[Strided], by_blas: bool, scratch: int
+) -> int | None:
+    extents, output, summed = contraction.extents, contraction.output, contraction.summed
+    outputs = contraction.size(contraction.kept)
+    # Each copy may be in a wider type, and a cast may need a second one.
+    width = itemsize(double(output.dtype)) + itemsize(accumulator(contraction.compute))
+    counts = [contraction.bytes_of(x) // itemsize(x.dtype) for x in copied]
+    if sum(counts) * width > scratch:
+        largest = copied[counts.index(max(counts))]
+        # Halving a sum needs a total, so it waits until the output is small.
+        modes = [mode for mode, stride in enumerate(largest.strides) if stride and extents[mode] > 1]
+        mode = max(modes, key=lambda mode: (extents[mode] > 16, mode not in summed, extents[mode]))
+        if mode in summed and outputs * width > scratch // 4:
+            return max(contraction.kept, key=extents.__getitem__)
+        return mode
+    few = outputs * width <= _CACHE_BYTES
+    if by_blas and contraction.compute != "float64" and few and contraction.size(summed) > _LONGEST_CHAIN:
+        return max(summed, key=lambda mode: (extents[mode] > 1, abs(contraction.operands[0].strides[mode])))
+    if len(contraction.operands) == 1 and not summed and outputs * itemsize(output.dtype) > _CACHE_BYTES:
+        strides = contraction.operands[0].strides
+        if strides[0] != 1:  # modes are sorted from the output's fastest
+            return max(contraction.kept, key=extents.__getitem__)
+    return None
+
+
+def _split(
+    contraction: Contraction, mode: int, at: int, scratch: int, known: dict[Contraction, Routine]
+) -> Routine:
+    """The indices of a mode before `at`, then the rest."""
+    extents, output = contraction.extents, contraction.output
+    first, second = (
+        contraction._replace(extents=(*extents[:mode], n, *extents[mode + 1 :]))
+        for n in (at, extents[mode] - at)
+    )
+    shifts = [at * x.strides[mode] * itemsize(x.dtype) for x in contraction.tensors]
+    if output.strides[mode]:
+        routines = [_blocked(part, scratch, known) for part in (first, second)]
+
+        def both(addresses: Sequence[int]) -> None:
+            routines[0](addresses)
+            routines[1]([address + shift for address, shift in zip(addresses, shifts)])
+
+        return both
+
+    # The first part of a sum goes to a total in double precision, which the second part adds.
+    wide = double(output.dtype)
+    strides = dense_strides(extents, contraction.kept)
+    total = Strided(wide, tuple(strides.get(mode, 0) for mode in range(len(extents))))
+    size = contraction.bytes_of(total) if wide != output.dtype else 0
+    total = total if size else output
+    start = _blocked(first._replace(output=total), scratch, known)
+    finish = _blocked(second._replace(addend=total), scratch, known)
+    count = len(contraction.operands)
+
+    def add_both(addresses: Sequence[int]) -> None:
+        memory = np.empty(size, np.uint8)
+        place = memory.ctypes.data if size else addresses[-1]
+        start([*addresses[:-1], place])
+        finish(
+            [*(address + shift for address, shift in zip(addresses[:count], shifts)), place, addresses[-1]]
+        )
+
+    return add_both

@@ -1,0 +1,219 @@
+"""One contraction as NumPy calls: a copy, a matmul on BLAS, or a plain loop."""
+
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import numpy as np
+from numpy._core.einsumfunc import einsum as numpy_einsum  # a user may have put ours at `np.einsum`
+
+from ....planner.dtypes import accumulator, double, is_complex, is_exact, itemsize, real
+from ....planner.steps.contraction import Contraction, Strided
+from ...arrays.blocks import Array
+from ...arrays.dtypes import numpy_dtype
+from ..base import Routine
+
+_CHAIN = 256
+_USEFUL_SIDE = 48  # a matrix side at which BLAS is efficient enough not to copy for a longer one
+
+
+class Evaluator(NamedTuple):
+    run: Routine
+    copied: list[Strided]  # the tensors of which it makes a temporary copy
+    by_blas: bool = False
+
+
+# Takes the operands and where to put their product, if it may go there; returns the product.
+_Product = Callable[[list[Array], Array | None], Array]
+
+
+def _viewer(extents: Sequence[int], tensor: Strided, stretched: Sequence[int] = ()) -> Callable[[int], Array]:
+    """From an address to an array with an axis for each mode, of size 1 where the tensor lacks the mode."""
+    size, dtype = itemsize(tensor.dtype), numpy_dtype(tensor.dtype)
+    shape = tuple(
+        n if s or mode in stretched else 1 for mode, (n, s) in enumerate(zip(extents, tensor.strides))
+    )
+    strides = tuple(stride * size for stride in tensor.strides)
+    interface = {"version": 3, "typestr": f"|V{size}", "shape": shape, "strides": strides}
+
+    def view(address: int) -> Array:
+        return np.asarray(SimpleNamespace(__array_interface__=interface | {"data": (address, False)})).view(
+            dtype
+        )
+
+    return view
+
+
+def evaluator(contraction: Contraction) -> Evaluator:
+    extents, operands, output, compute, addend = contraction
+    # An expanded operand lacks modes that it stands for. The first is stretched along those that the
+    # product of the first two must have.
+    orphans = [mode for mode in range(len(extents)) if not any(x.strides[mode] for x in operands[:2])]
+    viewers = [_viewer(extents, x, orphans if i == 0 else ()) for i, x in enumerate(contraction.tensors)]
+    if not operands:
+        return Evaluator(lambda addresses: viewers[0](addresses[0]).fill(0), [])
+
+    work = accumulator(compute)
+    if any(is_complex(x.dtype) for x in operands):
+        work = "complex128" if work == "float64" else "complex64"
+    copied = [x for x in operands if x.conjugate]
+    by_blas = _suits_blas(contraction)
+    if by_blas:
+        product, copied, in_place = _matmul(contraction, work)
+    elif len(operands) == 1 and not contraction.summed:
+        product, in_place = (lambda arrays, _: arrays[0]), False
+    else:
+        work = double(work) if contraction.size(contraction.summed) > 64 else work
+        product, in_place = _loop(contraction, work), output.dtype == work
+    in_place = in_place and not addend
+    if not in_place and (len(operands) > 1 or contraction.summed):
+        copied.append(output)
+
+    def run(addresses: Sequence[int]) -> None:
+        arrays = [view(address) for view, address in zip(viewers, addresses)]
+        factors = [np.conj(array) if x.conjugate else array for array, x in zip(arrays, operands)]
+        result = product(factors, arrays[-1] if in_place else None)
+        if addend:
+            wide = numpy_dtype(
+                accumulator(output.dtype) if real(addend.dtype) != "float64" else double(output.dtype)
+            )
+            np.add(result, arrays[-2], out=arrays[-1], dtype=wide, casting="unsafe")
+        elif not in_place:
+            np.copyto(arrays[-1], result, casting="unsafe")
+
+    return Evaluator(run, copied, by_blas)
+
+
+def _loop(contraction: Contraction, work: str) -> _Product:
+    modes, kept, summed = list(range(len(contraction.extents))), list(contraction.kept), contraction.summed
+    dtype = numpy_dtype(work)
+
+    def product(arrays: list[Array], out: Array | None) -> Array:
+        if len(arrays) == 1:
+            return np.asarray(np.add.reduce(arrays[0], summed, dtype, out, keepdims=True))
+        arguments = [x for array in arrays for x in (array, modes)]
+        target = None if out is None else out.squeeze(summed)
+        result = numpy_einsum(*arguments, kept, out=target, dtype=dtype, casting="unsafe")
+        return np.expand_dims(result, summed)
+
+    return product
+
+
+def _side_of(contraction: Contraction, factor: Strided) -> int | None:
+    """The operand that a fused factor can multiply without growing it."""
+    for side in sorted((0, 1), key=lambda i: contraction.bytes_of(contraction.operands[i])):
+        if all(own or not stride for own, stride in zip(contraction.operands[side].strides, factor.strides)):
+            return side
+    return None
+
+
+def _suits_blas(contraction: Contraction) -> bool:
+    operands = contraction.operands
+    if len(operands) < 2 or is_exact(contraction.compute):
+        return False
+    _, left, right, summed = contraction.groups
+    k = contraction.size(summed)
+    return (
+        k > 1
+        and k * contraction.size(left + right) >= 256
+        and all(operands[0].strides[mode] and operands[1].strides[mode] for mode in summed)
+        and all(
+            _side_of(contraction, x) is not None or not any(x.strides[i] for i in summed)
+            for x in operands[2:]
+        )
+    )
+
+
+def _runs(contraction: Contraction, modes: Sequence[int], tensors: Sequence[Strided]) -> list[list[int]]:
+    """Modes, slowest first, in the groups that are contiguous in all of these tensors."""
+    runs: list[list[int]] = []
+    for mode in sorted(modes, key=lambda mode: -abs(tensors[0].strides[mode])):
+        extent = contraction.extents[mode]
+        if runs and all(x.strides[runs[-1][-1]] == x.strides[mode] * extent for x in tensors):
+            runs[-1].append(mode)
+        elif extent > 1:
+            runs.append([mode])
+    return runs or [[]]
+
+
+def _matmul(contraction: Contraction, work: str) -> tuple[_Product, list[Strided], bool]:
+    """Free modes that do not merge become a broadcast batch, where that saves a copy."""
+    operands, output, size = contraction.operands, contraction.output, contraction.size
+    _, left, right, summed = contraction.groups
+    larger = max(operands[:2], key=contraction.bytes_of)
+    terms = [mode for run in _runs(contraction, summed, [larger]) for mode in run]
+    sides = []
+    for operand, free in zip(operands, (left, right)):
+        runs = _runs(contraction, free, [operand, output])
+        best = max(
+            runs, key=lambda run: (size(run) >= _USEFUL_SIDE, _has_unit(run, operand, output), size(run))
+        )
+        sides.append(best if size(best) >= _USEFUL_SIDE else [mode for run in runs for mode in run])
+
+    def is_matrix(tensor: Strided, rows: list[int], columns: list[int]) -> bool:
+        merged = all(_runs(contraction, modes, [tensor]) == [modes] for modes in (rows, columns))
+        usable = merged and all(tensor.strides[mode] > 0 for mode in rows + columns)
+        return (
+            usable
+            and tensor.dtype == work
+            and (not (rows and columns) or bool(_has_unit(rows + columns, tensor)))
+        )
+
+    factor_sides = [
+        _side_of(contraction, x) if any(x.strides[i] for i in summed) else None for x in operands[2:]
+    ]
+    usable = [is_matrix(x, free, terms) for x, free in zip(operands, sides)]
+    copied = [x for i, x in enumerate(operands[:2]) if not usable[i] or x.conjugate or i in factor_sides]
+    dtype = numpy_dtype(work)
+    looped = [
+        mode for mode in reversed(range(len(contraction.extents))) if mode not in sides[0] + sides[1] + terms
+    ]
+
+    def matrices(array: Array, rows: list[int], columns: list[int]) -> Array:
+        others = [mode for mode in range(array.ndim) if mode not in looped + rows + columns]
+        shape = [*(array.shape[mode] for mode in looped), size(rows), size(columns)]
+        return array.transpose(looped + others + rows + columns).reshape(shape)
+
+    def product(arrays: list[Array], out: Array | None) -> Array:
+        pair = arrays[:2]
+        for side, factor in zip(factor_sides, arrays[2:]):
+            if side is not None:
+                pair[side] = np.multiply(pair[side], factor, dtype=dtype, casting="unsafe")
+        a, b = matrices(pair[0], sides[0], terms), matrices(pair[1], terms, sides[1])
+        a, b = (x if fit else _blas_copy(x, dtype) for x, fit in zip((a, b), usable))
+        if out is None:
+            order = looped + sides[0] + sides[1] + terms
+            shape = [1 if mode in summed else contraction.extents[mode] for mode in order]
+            out = _multiply(a, b, None).reshape(shape).transpose(np.argsort(order))
+        else:
+            _multiply(a, b, matrices(out, sides[0], sides[1]))
+        for side, factor in zip(factor_sides, arrays[2:]):
+            if side is None:
+                np.multiply(out, factor, out=out, dtype=dtype, casting="unsafe")
+        return out
+
+    return product, copied, is_matrix(output, sides[0], sides[1])
+
+
+def _multiply(a: Array, b: Array, out: Array | None) -> Array:
+    """A matrix-vector product along a strided sum adds its terms one by one, so float32 does it in parts."""
+    parts = a.shape[-1] // _CHAIN
+    strided = any(stride != a.itemsize for stride in (a.strides[-1], b.strides[-2]))
+    if parts < 4 or min(a.shape[-2], b.shape[-1]) > 1 or not strided or a.dtype.char not in "fF":
+        return np.asarray(np.matmul(a, b, out=out))
+    cut = parts * _CHAIN
+    left = a[..., :cut].reshape(*a.shape[:-1], parts, _CHAIN).swapaxes(-2, -3)
+    right = b[..., :cut, :].reshape(*b.shape[:-2], parts, _CHAIN, b.shape[-1])
+    total = np.matmul(left, right).sum(-3, double(a.dtype.name))
+    return np.asarray(np.add(total, a[..., cut:] @ b[..., cut:, :], out=out, casting="same_kind"), a.dtype)
+
+
+def _has_unit(modes: Sequence[int], *tensors: Strided) -> int:
+    return sum(any(x.strides[mode] == 1 for mode in modes) for x in tensors)
+
+
+def _blas_copy(matrices: Array, dtype: np.dtype[np.generic]) -> Array:
+    """Contiguous matrices, transposed if they nearly are."""
+    if abs(matrices.strides[-2]) < abs(matrices.strides[-1]):
+        return np.ascontiguousarray(matrices.mT, dtype).mT
+    return np.ascontiguousarray(matrices, dtype)

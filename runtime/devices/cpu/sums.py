@@ -1,0 +1,70 @@
+"""Long float64 sums on the CPU, cut into short chains whose sums are then added.
+
+NumPy's loops and BLAS's vector routines add terms one by one, so the error of like terms grows with their
+count. Narrower types escape that by a total in double precision, which float64 does not have.
+"""
+
+from typing import NamedTuple
+
+from ....planner.dtypes import is_complex
+from ....planner.steps.contraction import Contraction, Strided, dense_strides
+
+# The longest chains whose error, on equal terms, stays well within the tolerance of `--check`.
+_CHAIN = 128
+_DOT_CHAIN = 1024  # on contiguous real terms, BLAS keeps several totals side by side
+
+
+class Cut(NamedTuple):
+    """A chain is `length` indices of this mode, and all of the summed modes that lie closer together."""
+
+    mode: int
+    length: int
+    closer: list[int]
+
+
+def cut_of(contraction: Contraction, by_blas: bool) -> Cut | None:
+    """None where the sum is accurate as it is."""
+    if contraction.compute != "float64" or not contraction.operands or not contraction.summed:
+        return None
+    if by_blas and all(contraction.size(side) > 1 for side in contraction.groups[1:3]):
+        return None  # a matrix product works in blocks of the sum
+    summed = [mode for mode in closest_first(contraction) if mode in contraction.summed]
+    contiguous = all(x.strides[summed[0]] == 1 for x in contraction.operands)
+    real_dot = by_blas and contiguous and not is_complex(contraction.output.dtype)
+    room = _DOT_CHAIN if real_dot else _CHAIN
+    pairwise = contiguous and len(contraction.operands) == 1  # as NumPy adds such a run, however long
+    for place, mode in enumerate(summed):
+        if pairwise and place == 0:
+            continue
+        if contraction.extents[mode] > room:
+            return Cut(mode, room, summed[:place])
+        room //= contraction.extents[mode] or 1
+    return None
+
+
+def closest_first(contraction: Contraction) -> list[int]:
+    """The modes, by their strides in the largest operand. Those that it lacks come last."""
+    strides = max(contraction.operands, key=contraction.bytes_of).strides
+    return sorted(range(len(strides)), key=lambda mode: (not strides[mode], abs(strides[mode])))
+
+
+def two_levels(contraction: Contraction, cut: Cut) -> tuple[Contraction, Contraction]:
+    """One writes each chain's sum to a temporary, and one adds those. The cut must divide its mode."""
+    chain = len(contraction.extents)  # a new mode for the place in a chain; `cut.mode` counts the chains
+    extents = [*contraction.extents, cut.length]
+    extents[cut.mode] //= cut.length
+
+    def with_chain(operand: Strided) -> Strided:
+        strides = [*operand.strides, operand.strides[cut.mode]]
+        strides[cut.mode] *= cut.length
+        return operand._replace(strides=tuple(strides))
+
+    dense = dense_strides(extents, [mode for mode in closest_first(contraction) if mode not in cut.closer])
+    dtype = "complex128" if any(is_complex(x.dtype) for x in contraction.operands) else "float64"
+    strides = tuple(dense.get(mode, 0) for mode in range(chain))
+    chains = Contraction(
+        tuple(extents), tuple(map(with_chain, contraction.operands)), Strided(dtype, (*strides, 0)), "float64"
+    )
+    left = tuple(extents[mode] if mode in dense else 1 for mode in range(chain))
+    total = contraction._replace(extents=left, operands=(Strided(dtype, strides),))
+    return chains.merged(), total.merged()

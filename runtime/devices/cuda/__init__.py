@@ -1,0 +1,1 @@
+"""The `cuda` device, through the driver or through torch."""

@@ -1,0 +1,148 @@
+"""The `cuda` device through the driver. Kernels run on the default stream, transfers on their own."""
+
+import ctypes
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .....planner.memory.stage import Box
+from .....triton_kernels.binary import Binary
+from .....triton_kernels.gpu import Gpu
+from .....triton_kernels.launch import Launch
+from ....arrays.blocks import PIECE_BYTES, Bytes, Sink, Source
+from ....compile.compiler import triton_release
+from ...base import Buffer, Routine
+from ..base import GpuDevice
+from .calls import call, cu
+from .kernel import Kernel, load_function
+from .memory import Lease, Pool
+
+# A thread that waits for such an event sleeps. Waiting for a stream, or for another event, keeps a core busy.
+_BLOCKING = int(cu.CUevent_flags.CU_EVENT_BLOCKING_SYNC)
+
+
+class _Lane(NamedTuple):
+    """One thread's part of the pinned ring."""
+
+    stream: Any
+    address: int
+    memory: Bytes
+    event: Any
+
+    def finish(self) -> None:
+        """Sleep until the stream's copy is done, and the kernels that it waits for."""
+        call(cu.cuEventRecord, self.event, self.stream)
+        call(cu.cuEventSynchronize, self.event)
+
+
+class DriverDevice(GpuDevice):
+    launcher_name = "driver"
+
+    def __init__(self, index: int) -> None:
+        call(cu.cuInit, 0)
+        device, kind = call(cu.cuDeviceGet, index), cu.CUdevice_attribute
+        major, minor, multiprocessors, shared = (
+            call(cu.cuDeviceGetAttribute, attribute, device)
+            for attribute in (
+                kind.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+                kind.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+                kind.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
+                kind.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
+            )
+        )
+        name = call(cu.cuDeviceGetName, 256, device).partition(b"\0")[0].decode()
+        super().__init__(index, Gpu(name, 10 * major + minor, multiprocessors, shared, triton_release()))
+        self._context = call(cu.cuDevicePrimaryCtxRetain, device)
+        self._pool = Pool(self.synchronize)
+        self._compiling: list[Future[Binary]] = []
+        self._function = cache(load_function)
+        self._events: deque[Any] = deque()
+        self._local = threading.local()
+
+    def _enter(self) -> None:
+        call(cu.cuCtxSetCurrent, self._context)
+
+    @contextmanager
+    def borrowed(self) -> Iterator[None]:
+        before = call(cu.cuCtxGetCurrent)
+        try:
+            yield
+        finally:
+            call(cu.cuCtxSetCurrent, before)
+
+    def free_bytes(self) -> int:
+        self._enter()
+        return int(call(cu.cuMemGetInfo)) + self._pool.idle_bytes
+
+    def allocate(self, size: int) -> Buffer:
+        self._enter()
+        return self._pool.allocate(size)
+
+    def reserve(self, size: int) -> None:
+        self._enter()
+        self._pool.limit_to(size)
+
+    def launcher(self, launch: Launch) -> Routine:
+        compiled = self.compiler.binary(launch)
+        self._compiling.append(compiled)
+
+        @cache
+        def kernel() -> Kernel:
+            return Kernel(launch, compiled.result(), self._function(compiled.result()), self.allocate)
+
+        def run(addresses: Sequence[int]) -> None:
+            kernel()(addresses)
+
+        return run
+
+    def finish_compiling(self) -> None:
+        """A kernel that failed to compile says so when it is launched, to the job that needs it."""
+        while self._compiling:
+            self._compiling.pop().exception()
+
+    def synchronize(self) -> None:
+        fence = self.fence()
+        call(cu.cuEventSynchronize, fence.value)
+
+    def fence(self) -> Lease:
+        self._enter()
+        event = self._events.pop() if self._events else call(cu.cuEventCreate, _BLOCKING)
+        call(cu.cuEventRecord, event, 0)
+        return Lease(event, self._events.append)
+
+    def elapsed(self, work: Callable[[], object]) -> float:
+        start = self.fence()
+        work()
+        stop = self.fence()
+        call(cu.cuEventSynchronize, stop.value)
+        return float(call(cu.cuEventElapsedTime, start.value, stop.value)) / 1e3
+
+    def _lane(self) -> _Lane:
+        lane: _Lane | None = getattr(self._local, "lane", None)
+        if lane is None:
+            self._enter()
+            stream = call(cu.cuStreamCreate, int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+            address = int(call(cu.cuMemHostAlloc, PIECE_BYTES, 0))
+            memory = np.ctypeslib.as_array((ctypes.c_uint8 * PIECE_BYTES).from_address(address))
+            lane = self._local.lane = _Lane(stream, address, memory, call(cu.cuEventCreate, _BLOCKING))
+        return lane
+
+    def upload(self, source: Source, box: Box, buffer: Buffer, offset: int, size: int, fence: Lease) -> None:
+        lane = self._lane()
+        source.read(box, lane.memory[:size])
+        call(cu.cuStreamWaitEvent, lane.stream, fence.value, 0)
+        call(cu.cuMemcpyHtoDAsync, buffer.address + offset, lane.address, size, lane.stream)
+        lane.finish()
+
+    def download(self, sink: Sink, box: Box, buffer: Buffer, offset: int, size: int, fence: Lease) -> None:
+        lane = self._lane()
+        call(cu.cuStreamWaitEvent, lane.stream, fence.value, 0)
+        call(cu.cuMemcpyDtoHAsync, lane.address, buffer.address + offset, size, lane.stream)
+        lane.finish()
+        sink.write(box, lane.memory[:size])

@@ -1,0 +1,71 @@
+"""GPU buffers, kept for reuse once dropped: a driver allocation costs more than a small kernel runs."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable
+from typing import Any
+
+from ...base import Buffer
+from .calls import DriverError, call, cu
+
+_GRAIN = 512
+
+
+class Lease:
+    """Hands a value back when it is dropped, from whichever thread that happens in."""
+
+    __slots__ = ("_give_back", "value")
+
+    def __init__(self, value: Any, give_back: Callable[[Any], None]) -> None:
+        self.value, self._give_back = value, give_back
+
+    def __del__(self) -> None:
+        self._give_back(self.value)
+
+
+class Pool:
+    """A reused buffer may still be in use by queued kernels, so whatever fills it must follow those."""
+
+    def __init__(self, finish_kernels: Callable[[], None]) -> None:
+        self._finish_kernels = (
+            finish_kernels  # a transfer holds its buffer, so only kernels can use an idle one
+        )
+        self.cap: float = float("inf")
+        self._held = 0
+        self._idle: dict[int, deque[int]] = defaultdict(deque)
+
+    @property
+    def idle_bytes(self) -> int:
+        return sum(size * len(addresses) for size, addresses in self._idle.items())
+
+    def allocate(self, size: int) -> Buffer:
+        size = max(1, -(-size // _GRAIN)) * _GRAIN
+        idle = self._idle[size]
+        address = idle.pop() if idle else self._fresh(size)
+        return Buffer(address, Lease(address, idle.append))
+
+    def _fresh(self, size: int) -> int:
+        if self._held + size > self.cap:
+            self.release()
+        try:
+            address = int(call(cu.cuMemAlloc, size))
+        except DriverError as error:
+            if not (error.out_of_memory and self.idle_bytes):
+                raise
+            self.release()
+            return self._fresh(size)
+        self._held += size
+        return address
+
+    def limit_to(self, cap: int) -> None:
+        self.cap = cap
+        if self._held > cap:
+            self.release()
+
+    def release(self) -> None:
+        """Give the idle buffers back to the driver."""
+        idle = [(size, queue.pop()) for size, queue in self._idle.items() for _ in range(len(queue))]
+        if idle:
+            self._finish_kernels()
+        for size, address in idle:
+            call(cu.cuMemFree, address)
+            self._held -= size

@@ -1,0 +1,120 @@
+"""The `cuda` device on torch's memory and current stream, through Triton's launcher."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import copy_context
+
+import numpy as np
+import torch
+import triton
+
+from ....planner.errors import DeviceError
+from ....planner.memory.stage import Box
+from ....triton_kernels.gpu import Gpu
+from ....triton_kernels.launch import Launch
+from ...arrays.blocks import Sink, Source
+from ...compile.compiler import triton_release
+from ..base import Buffer, Routine
+from .base import GpuDevice
+from .triton_launcher import TritonLaunch, building
+
+TORCH_CUDA = torch.version.cuda  # that torch was built with, if any
+
+
+class TorchDevice(GpuDevice):
+    launcher_name = "torch"
+
+    def __init__(self, index: int) -> None:
+        if index >= torch.cuda.device_count() or torch.version.hip:
+            raise DeviceError(
+                f"torch {torch.__version__} sees no cuda:{index}; install a CUDA build of torch"
+            )
+        facts = torch.cuda.get_device_properties(index)
+        capability = 10 * facts.major + facts.minor
+        with building("its launcher"):
+            shared = triton.runtime.driver.active.utils.get_device_properties(index)["max_shared_mem"]
+        super().__init__(
+            index, Gpu(facts.name, capability, facts.multi_processor_count, shared, triton_release())
+        )
+        self._device = torch.device("cuda", index)
+
+    def free_bytes(self) -> int:
+        idle = torch.cuda.memory_reserved(self.index) - torch.cuda.memory_allocated(self.index)
+        return torch.cuda.mem_get_info(self.index)[0] + idle
+
+    def allocate(self, size: int) -> Buffer:
+        memory = torch.empty(max(size, 1), dtype=torch.uint8, device=self._device)
+        return Buffer(memory.data_ptr(), memory)
+
+    def launcher(self, launch: Launch) -> Routine:
+        index = self.index
+        with torch.cuda.device(index):
+            start = TritonLaunch(launch, self.gpu.capability, index)
+        current_stream = triton.runtime.driver.active.get_current_stream
+
+        def run(addresses: Sequence[int]) -> None:
+            if torch.cuda.current_device() == index:
+                start(addresses, current_stream(index))
+            else:
+                with torch.cuda.device(index):
+                    start(addresses, current_stream(index))
+
+        def run_with_scratch(addresses: Sequence[int]) -> None:
+            triton.set_allocator(lambda size, alignment, stream: self.allocate(size).owner)
+            run(addresses)
+
+        # Triton's allocator is a context variable, so a copy of the context leaves the user's alone.
+        return (
+            (lambda addresses: copy_context().run(run_with_scratch, addresses))
+            if start.needs_scratch
+            else run
+        )
+
+    def synchronize(self) -> None:
+        _sleep_until_idle(self.fence())
+
+    def fence(self) -> torch.cuda.Stream:
+        """Transfers queue on the caller's own stream, which orders them."""
+        return torch.cuda.current_stream(self.index)
+
+    def elapsed(self, work: Callable[[], object]) -> float:
+        start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record(self.fence())
+        work()
+        stop.record(self.fence())
+        self.synchronize()
+        return float(start.elapsed_time(stop)) / 1e3
+
+    def upload(
+        self, source: Source, box: Box, buffer: Buffer, offset: int, size: int, fence: torch.cuda.Stream
+    ) -> None:
+        raw = np.empty(size, np.uint8)
+        source.read(box, raw)
+        with _copying_on(fence):
+            buffer.owner[offset : offset + size].copy_(torch.from_numpy(raw))
+
+    def download(
+        self, sink: Sink, box: Box, buffer: Buffer, offset: int, size: int, fence: torch.cuda.Stream
+    ) -> None:
+        with _copying_on(fence):
+            raw = buffer.owner[offset : offset + size].cpu().numpy()
+        sink.write(box, raw)
+
+
+@contextmanager
+def _copying_on(stream: torch.cuda.Stream) -> Iterator[None]:
+    """For a lane's copy. It would spin behind the stream's kernels, so the lane first sleeps through them.
+
+    A buffer made under the caller's inference mode can be written only in that mode, which a thread does not
+    inherit. Other buffers can be written in it too.
+    """
+    _sleep_until_idle(stream)
+    with torch.cuda.stream(stream), torch.inference_mode():
+        yield
+
+
+def _sleep_until_idle(stream: torch.cuda.Stream) -> None:
+    """The stream's own `synchronize` keeps a core busy."""
+    event = torch.cuda.Event(blocking=True)
+    event.record(stream)
+    event.synchronize()

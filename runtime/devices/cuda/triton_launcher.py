@@ -1,0 +1,66 @@
+"""A `Launch` through Triton's own launcher."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from subprocess import CalledProcessError
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+import triton
+
+from ....planner.errors import DeviceError
+from ....triton_kernels.jit.source import compile_launch
+from ....triton_kernels.launch import Launch, Pointer
+from .requirements import missing_build_tool
+
+
+@contextmanager
+def building(what: str) -> Iterator[None]:
+    """For a block in which Triton may compile kernels or C code. Any failure becomes one line.
+
+    Missing tools matter only if the C code is not in Triton's cache, so they are reported from its hook.
+    """
+    own_builder, missing = triton.knobs.build.impl, missing_build_tool()
+
+    def refuse(*_: object) -> NoReturn:
+        raise DeviceError(missing)
+
+    triton.knobs.build.impl = own_builder or (refuse if missing else None)
+    try:
+        yield
+    except DeviceError:
+        raise
+    except (triton.TritonError, RuntimeError, CalledProcessError) as error:
+        raise DeviceError(f"Triton could not build {what}: {repr(error)[-300:]}") from error
+    finally:
+        triton.knobs.build.impl = own_builder
+
+
+@cache
+def _compiled(variant: Launch, capability: int, index: int) -> Any:
+    """One for each GPU, since a compiled kernel is loaded on the device that first launches it."""
+    kernel = compile_launch(variant, capability)
+    # The launcher is built from this signature. A flat one has the kernel's own parameters, and spares
+    # each call the nested tuples and their constants.
+    kernel.src = SimpleNamespace(
+        signature={f"p{i}": x.type for i, x in enumerate(variant.parameters())}, constants={}
+    )
+    return kernel
+
+
+class TritonLaunch:
+    def __init__(self, launch: Launch, capability: int, index: int) -> None:
+        parameters = launch.parameters()
+        self._values = [getattr(x, "value", 0) for x in parameters]
+        self._pointers = [(i, x.slot, x.offset) for i, x in enumerate(parameters) if isinstance(x, Pointer)]
+        with building(launch.name):
+            kernel = _compiled(launch.variant(), capability, index)
+            self._start = kernel[(*launch.grid, 1)]
+        self.needs_scratch = kernel.metadata.global_scratch_size > 0
+
+    def __call__(self, addresses: Sequence[int], stream: int) -> None:
+        values = self._values.copy()
+        for i, slot, offset in self._pointers:
+            values[i] = addresses[slot] + offset
+        self._start(*values, stream=stream)

@@ -1,0 +1,79 @@
+"""Devices whose memory is the host's."""
+
+import os
+import re
+import weakref
+from collections import deque
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ...planner.memory.stage import Box
+from ..arrays.blocks import Bytes, Sink, Source, box_bytes
+from .base import Buffer, Device, Report, Transfer
+
+if TYPE_CHECKING:
+    from ..arrays.tiles import Tiles
+
+_WORTH_REUSING = 1 << 20
+
+
+def available_bytes() -> int:
+    """What the machine has free, within the limit of this process's control group, as under SLURM."""
+    found = re.search(r"MemAvailable: *(\d+)", Path("/proc/meminfo").read_text())
+    limits = [int(found[1]) << 10] if found else []
+    for group in re.findall(r"^0::/(.*)$", Path("/proc/self/cgroup").read_text(), re.MULTILINE):
+        for folder in (Path(group), *Path(group).parents):
+            cap = Path("/sys/fs/cgroup", folder, "memory.max")
+            limits += map(int, re.findall(r"\d+", cap.read_text())) if cap.exists() else ()
+    return min(limits)
+
+
+class HostDevice(Device):
+    lanes = min(4, len(os.sched_getaffinity(0)))
+
+    _reusing = False
+    _idle: deque[Bytes]
+
+    def free_bytes(self) -> int:
+        return available_bytes()
+
+    def reserve(self, size: int) -> None:
+        self._reusing, self._idle = size > 0, deque()
+
+    def allocate(self, size: int) -> Buffer:
+        """Fresh pages must be zeroed by the system, so a job's large buffers are reused. Those that do not
+        fit a request are dropped before it is met, which keeps the peak at that of the live ones."""
+        if not self._reusing or size < _WORTH_REUSING:
+            memory = np.empty(max(size, 16), np.uint8)
+            return Buffer(memory.ctypes.data, memory)
+        idle = [self._idle.pop() for _ in range(len(self._idle))]
+        idle = [x for x in idle if x.size == size]
+        memory = idle.pop() if idle else np.empty(size, np.uint8)
+        self._idle += idle
+        lent = memory[:]
+        weakref.finalize(lent, self._idle.append, memory)
+        return Buffer(lent.ctypes.data, lent)
+
+    def load(self, source: Source, box: Box, report: Report) -> tuple[Buffer, Transfer]:
+        """Compressed chunks go straight to their places in the block, where dense pieces would cut them."""
+        tiles: Tiles | None = getattr(source, "tiles", None)
+        if tiles is None:
+            return super().load(source, box, report)
+        size = box_bytes(box, source.operand.dtype)
+        buffer = self.allocate(size)
+
+        def move(tile: Box, part: Box) -> None:
+            tiles.read_part(tile, part, box, buffer.owner[:size])
+            report(box_bytes(part, source.operand.dtype))
+
+        # On one thread, since h5py inflates one chunk at a time.
+        return buffer, self._start("read", [deque(partial(move, *x) for x in tiles.parts(box))], size)
+
+    def upload(self, source: Source, box: Box, buffer: Buffer, offset: int, size: int, fence: Any) -> None:
+        source.read(box, buffer.owner[offset : offset + size])
+
+    def download(self, sink: Sink, box: Box, buffer: Buffer, offset: int, size: int, fence: Any) -> None:
+        sink.write(box, buffer.owner[offset : offset + size])

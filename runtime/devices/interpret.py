@@ -1,0 +1,20 @@
+"""The `interpret` device: a GPU's launches, run by Triton's interpreter."""
+
+from functools import partial
+
+from ...triton_kernels.gpu import H100, Gpu
+from ...triton_kernels.jit.interpreter import interpret
+from ...triton_kernels.launch import Launch
+from .base import Routine
+from .host import HostDevice
+from .kernel_device import KernelDevice
+
+
+class InterpretDevice(HostDevice, KernelDevice):
+    name = "interpret"
+
+    def __init__(self, gpu: Gpu = H100) -> None:
+        super().__init__(gpu)
+
+    def launcher(self, launch: Launch) -> Routine:
+        return partial(interpret, launch)

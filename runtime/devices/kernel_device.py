@@ -1,0 +1,40 @@
+"""Devices that run a step as launches of our Triton kernels."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+
+from ...planner.steps.contraction import Contraction
+from ...triton_kernels.choice import Choice
+from ...triton_kernels.gpu import Gpu
+from ...triton_kernels.launch import Launch
+from ...triton_kernels.lowering import schedule
+from ..compile.tuning import Winners
+from .base import Device, Routine
+
+
+class KernelDevice(Device):
+    def __init__(self, gpu: Gpu) -> None:
+        super().__init__()
+        self.gpu = gpu
+        self.winners = Winners(gpu)
+
+    @abstractmethod
+    def launcher(self, launch: Launch) -> Routine:
+        """A function that starts this launch, given the address in each of its slots."""
+
+    def prepare(self, contraction: Contraction, precision: str, scratch: int) -> Routine:
+        return self.prepare_choice(contraction, self.winners.choose(contraction, precision, scratch))
+
+    def prepare_choice(self, contraction: Contraction, choice: Choice) -> Routine:
+        launches, sizes = schedule(contraction, choice, self.gpu)
+        launchers = [self.launcher(launch) for launch in launches]
+        if len(launchers) == 1 and not sizes:
+            return launchers[0]
+
+        def run(addresses: Sequence[int]) -> None:
+            scratch = [self.allocate(size) for size in sizes]
+            addresses = [*addresses, *(buffer.address for buffer in scratch)]
+            for launcher in launchers:
+                launcher(addresses)
+
+        return run

@@ -1,0 +1,1 @@
+"""Runs a plan: its stages, the loop over slices, and checkpoints."""

@@ -1,0 +1,141 @@
+"""A folder from which a killed job resumes.
+
+    checkpoint.json   the format's version, the plan, what identifies each input, and a checksum of those
+    stage-S.npy       stage S's output, filled block by block
+    done-S-B          exists once block B of it is on disk, and holds that block's checksum
+    sum-S-P           a .npy total of the slices from position P; 8 bytes with the first position that is
+                      not in it; and the checksum of both
+
+A checksum is 4 bytes of CRC-32, and numbers are little-endian. What fails its checksum is computed again.
+
+Every release must resume from every earlier version: add a migration here when the format changes.
+Version 1 had no checksums. It becomes version 2 with `unchecked` set, which trusts the files that lack one.
+"""
+
+import hashlib
+import json
+import os
+import re
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from ...planner import saved
+from ...planner.errors import EinsumError
+from ...planner.language.network import Network, Operand
+from ...planner.plan import Plan
+from ..arrays.blocks import Source, pieces, read_block, whole
+from ..arrays.file_array import FileArray, npy_header, stamp_of
+from ..folders import locked, replacing, write_text
+from .saved_progress import Progress
+
+FORMAT, VERSION = "triton-einsum checkpoint", 2
+_OURS = re.compile(r"stage-\d+\.npy|(done|sum)-\d+-\d+|\..*\.partial")
+
+
+def fingerprint(source: Source) -> dict[str, Any]:
+    """A file is known by its size, its time and the ends of the array; anything else by all of its data."""
+    operand, status = source.operand, getattr(source, "status", None)
+    boxes = [box for box, _, _ in pieces(whole(operand.shape), operand)]
+    digest = hashlib.sha256()
+    for box in boxes[:1] + boxes[-1:] if status else boxes:
+        digest.update(read_block(source, box).tobytes())
+    place = [*stamp_of(status), getattr(source, "place", None)] if status else None
+    return {"file": json.loads(json.dumps(place)), "sha256": digest.hexdigest()}
+
+
+class Checkpoint:
+    def __init__(self, folder: str, network: Network, inputs: Sequence[Source], precision: str) -> None:
+        self.folder, self._inputs = Path(folder).absolute(), inputs
+        self._file = self.folder / "checkpoint.json"
+        self._network = network
+        options = {"precision": precision, "conjugate": [x.conjugate for x in network.operands]}
+        self._job = {"inputs": [fingerprint(source) for source in inputs], "options": options}
+        self._unchecked = False
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Make the folder, and keep other jobs out of it."""
+        with ExitStack() as stack:
+            try:
+                self.folder.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(locked(self.folder, wait=False))
+            except BlockingIOError:
+                raise EinsumError(f"another job is using the checkpoint in {self.folder}") from None
+            except (FileExistsError, NotADirectoryError, PermissionError) as error:
+                raise EinsumError(
+                    f"cannot make the checkpoint's folder {self.folder}: {error.strerror}"
+                ) from error
+            try:
+                yield
+            finally:
+                with suppress(OSError):  # it is empty only if the job is done, or never began
+                    self.folder.rmdir()
+
+    def saved_plan(self) -> Plan | None:
+        """The plan to resume, or None for a new checkpoint."""
+        if not self._file.exists():
+            if not all(name.endswith(".partial") for name in os.listdir(self.folder)):
+                raise EinsumError(f"{self.folder} is not a checkpoint and is not empty; name a new folder")
+            return None
+        advice = "restore them, or remove the folder to start again"
+        try:
+            state = json.loads(self._file.read_bytes())
+            if state["format"] != FORMAT or state["version"] not in (1, VERSION):
+                raise EinsumError(
+                    f"{self._file} has format version {state['version']!r}, "
+                    f"and this release reads up to {VERSION}; upgrade triton-einsum"
+                )
+            if state["version"] == 1:
+                state["unchecked"] = True
+            elif state.pop("checksum") != _checksum(state):
+                raise ValueError("wrong checksum")
+            self._unchecked = state["unchecked"]
+            plan = saved.from_json(state["plan"], self._network, f"the checkpoint in {self.folder}")
+            if state["options"] != self._job["options"] or len(state["inputs"]) != len(self._inputs):
+                raise EinsumError(f"the options changed since the checkpoint in {self.folder}; {advice}")
+            for source, was, now in zip(self._inputs, state["inputs"], self._job["inputs"]):
+                if was != now:
+                    raise EinsumError(
+                        f"the inputs changed since the checkpoint in {self.folder} "
+                        f"({source.operand.name}); {advice}"
+                    )
+        except EinsumError:
+            raise
+        except (KeyError, TypeError, ValueError):
+            raise EinsumError(f"{self._file} is damaged; remove the folder to start again") from None
+        return plan
+
+    def begin(self, plan: Plan) -> None:
+        state = {"format": FORMAT, "version": VERSION, "plan": saved.to_json(plan), **self._job}
+        state["unchecked"] = self._unchecked
+        write_text(self._file, json.dumps(state | {"checksum": _checksum(state)}), durable=True)
+        self._plan = plan
+
+    def stage_file(self, number: int, operand: Operand) -> FileArray:
+        path = self.folder / f"stage-{number}.npy"
+        file = FileArray.at(str(path), operand)
+        if not path.exists() or path.stat().st_size != file.end:
+            for marker in self.folder.glob(f"done-{number}-*"):
+                marker.unlink()
+            with replacing(path, durable=True) as partial:
+                FileArray.create(partial, operand)
+        with path.open("r+b") as stream:  # no block's checksum covers the header
+            stream.write(npy_header(operand))
+        return file
+
+    def progress(self, number: int) -> Progress:
+        """After `begin`."""
+        return Progress(self.folder, number, self._plan.stages[number].stage, self._unchecked)
+
+    def remove(self) -> None:
+        for path in self.folder.iterdir():
+            if _OURS.fullmatch(path.name):
+                path.unlink()
+        self._file.unlink()
+
+
+def _checksum(state: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(state, sort_keys=True).encode())

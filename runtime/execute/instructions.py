@@ -1,0 +1,62 @@
+"""A stage's steps, bound to a device for one set of sizes and input layouts."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from ...planner.memory.stage import Layout, Stage
+from ...planner.steps.contraction import Contraction
+from ..devices.base import Buffer, Device, Routine
+
+
+class Instruction(NamedTuple):
+    routine: Routine | None  # none where the output has no elements
+    tensors: tuple[int, ...]  # the nodes whose addresses it takes, the output last
+    size: int  # of the output
+    frees: tuple[int, ...]  # the nodes that nothing reads afterwards
+    depth: int
+
+
+def contractions(
+    stage: Stage, limit: int | None, extents: Sequence[int] = (), layouts: dict[int, Layout] | None = None
+) -> list[tuple[Contraction, int]]:
+    """Each step of `stage.order`, for a full slice by default, and the scratch that the limit leaves it."""
+    found = []
+    for step, live in zip(stage.order, stage.live_bytes):
+        contraction = stage.contraction(step, extents or stage.extents, layouts or {})
+        most = contraction.scratch_limit
+        found.append((contraction, most if limit is None else max(0, min(most, limit - live))))
+    return found
+
+
+class Program:
+    def __init__(
+        self,
+        stage: Stage,
+        device: Device,
+        precision: str,
+        limit: int | None,
+        extents: Sequence[int],
+        layouts: dict[int, Layout],
+    ) -> None:
+        self.allocate = device.allocate
+        self.instructions = []
+        for step, (contraction, scratch) in zip(stage.order, contractions(stage, limit, extents, layouts)):
+            size = stage.bytes_of(step.output, extents)
+            routine = device.routine(contraction, precision, scratch) if size else None
+            frees = tuple(node for node in step.reads if node not in stage.kept)
+            depth = stage.depths[step.output]
+            self.instructions.append(Instruction(routine, (*step.reads, step.output), size, frees, depth))
+        start, stop = len(stage.steps.opening), len(stage.order) - len(stage.steps.closing)
+        self.opening = self.instructions[:start]
+        self.body = self.instructions[start:stop]
+        self.closing = self.instructions[stop:]
+
+    def run(self, instructions: Iterable[Instruction], buffers: dict[int, Buffer]) -> None:
+        """Outputs that `buffers` lacks are allocated, and each tensor is dropped when it was last read."""
+        for routine, tensors, size, frees, _ in instructions:
+            if tensors[-1] not in buffers:
+                buffers[tensors[-1]] = self.allocate(size)
+            if routine:
+                routine([buffers[node].address for node in tensors])
+            for node in frees:
+                del buffers[node]

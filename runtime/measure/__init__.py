@@ -1,0 +1,1 @@
+"""Timing and checking: the profiler, its peers, the reference and the self-test."""

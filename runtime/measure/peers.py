@@ -1,0 +1,126 @@
+"""Other libraries' einsums, as baselines. Nothing but the profiler and the benchmarks calls them."""
+
+import string
+from collections.abc import Callable, Iterator, Sequence
+from importlib import import_module
+from math import isfinite
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...planner.dtypes import double
+from ...planner.errors import EinsumError
+from ...planner.language.equation import ELLIPSIS, Equation
+from ...planner.language.network import Network
+from ...planner.plan import Options
+from ..arrays.blocks import Array, MemoryArray
+from ..devices.base import Device
+from ..devices.cuda.base import GpuDevice
+from ..devices.registry import open_device
+from .reference.comparison import Comparison
+from .reference.evaluation import Evaluation
+from .reference.formula import Formula
+from .reference.grids import SAMPLE_ELEMENTS, Grid, Indices, gather, sample_grids
+from .reference.rerun import rerun
+from .reference.schedule import schedule_for
+
+_MOST_KEPT = 1 << 21  # elements of a reference, which stays in memory; a larger result is sampled
+
+
+class Peer(NamedTuple):
+    version: str
+    work: Callable[[], Any]
+    clock: Callable[[Callable[[], object]], float]
+    fetch: Callable[[Any], Array]
+
+
+def in_letters(equation: Equation) -> str:
+    """As the peers take it, with letters alone."""
+    labels = dict.fromkeys(x for term in equation.inputs for x in term if x != ELLIPSIS)
+    if len(labels) > len(string.ascii_letters):
+        raise EinsumError(f"the peers take {len(string.ascii_letters)} labels at most, not {len(labels)}")
+    letter = dict(zip(labels, string.ascii_letters)) | {ELLIPSIS: ELLIPSIS}
+    *inputs, output = ("".join(map(letter.__getitem__, term)) for term in (*equation.inputs, equation.output))
+    return f"{','.join(inputs)}->{output}"
+
+
+def open_peer(name: str, equation: str, arrays: Sequence[Array], device: Device) -> Peer:
+    """A peer gives a C-ordered result, as a file needs. On a GPU it shares our stream, and so our clock."""
+    on_gpu = isinstance(device, GpuDevice)
+    try:
+        library = import_module(name)
+    except ImportError as error:
+        raise EinsumError(f"cannot time {name}, which is not installed") from error
+    version, index = library.__version__, getattr(device, "index", 0)
+    if name == "numpy":
+        return Peer(
+            version,
+            lambda: np.asarray(np.einsum(equation, *arrays, optimize=True), order="C"),
+            open_device("cpu").device.clock,
+            np.asarray,
+        )
+    if name == "torch":
+        from ..arrays.torch_arrays import from_numpy, to_numpy
+
+        if on_gpu and not library.cuda.is_available():
+            raise EinsumError(f"torch {version} cannot use the GPU; install a CUDA build of torch")
+        tensors = [from_numpy(x).to(f"cuda:{index}" if on_gpu else "cpu") for x in arrays]
+        return Peer(version, lambda: library.einsum(equation, *tensors).contiguous(), device.clock, to_numpy)
+    if not on_gpu:
+        raise EinsumError("cupy needs a GPU; time against torch or numpy instead")
+    library.cuda.Device(index).use()
+    copies = [library.asarray(x) for x in arrays]
+    return Peer(
+        version,
+        lambda: library.asarray(library.einsum(equation, *copies, optimize=True), order="C"),
+        device.clock,
+        library.asnumpy,
+    )
+
+
+class Reference:
+    """A result in double precision, or a seeded sample of it, to measure errors against.
+
+    It comes from `numpy.einsum`, unless that would take too long. `formula` is the job as the user wrote it;
+    without one, the network's labels are taken on trust.
+    """
+
+    def __init__(self, network: Network, arrays: Sequence[Array], formula: Formula | None = None) -> None:
+        conjugated = [i for i, x in enumerate(network.operands) if x.conjugate]
+        sources = [MemoryArray(x) for x in arrays]
+        bound = Formula(network.terms, network.output, sources, network.dtype, conjugated)
+        formula = formula or bound
+        schedule = schedule_for(formula, _MOST_KEPT)
+        self.name = "numpy.einsum" if schedule else "rerun"
+        self._tiles = list(
+            Evaluation(formula, schedule).tiles() if schedule else _rerun_tiles(network, bound)
+        )
+
+    def compare(self, result: Array) -> Comparison:
+        found, source = Comparison(), MemoryArray(np.asarray(result))
+        for indices, wanted in self._tiles:
+            found.add(indices, gather(source, indices), wanted, allowed=np.inf)
+        return found
+
+    def error(self, result: Array) -> float | None:
+        """The norm of the difference over the norm of the reference. None where that is not a number."""
+        found = self.compare(result)
+        error = found.error_norm / (found.norm or 1)
+        return error if isfinite(error) and not found.not_finite else None
+
+
+def _rerun_tiles(network: Network, bound: Formula) -> Iterator[tuple[list[Indices], Array]]:
+    """A sample of the result, from the network of just the operands' parts that it needs."""
+    for grid in sample_grids({label: bound.extents[label] for label in bound.output}, SAMPLE_ELEMENTS):
+        indices: Grid = {label: range(extent) for label, extent in bound.extents.items()} | grid
+        parts = [
+            MemoryArray(gather(source, [indices[label] for label in term]))
+            for source, term in zip(bound.operands, bound.terms)
+        ]
+        small = network._replace(
+            operands=tuple(x.operand._replace(conjugate=i in bound.conjugated) for i, x in enumerate(parts)),
+            extents=tuple(len(indices[label]) for label in range(len(network.extents))),
+        )
+        wanted = np.empty(small.shape, double(network.dtype))
+        rerun(small, parts, MemoryArray(wanted), Options())
+        yield [indices[label] for label in bound.output], wanted

@@ -1,0 +1,93 @@
+"""Compares two arrays of one shape, a piece at a time."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from math import hypot
+
+import numpy as np
+
+from ....planner.memory.stage import Box
+from ...arrays.blocks import Array, Source, blocks, read_block
+from .grids import Indices
+
+
+@dataclass
+class Comparison:
+    """NaN equals NaN, and inf equals inf. Errors and norms are of the elements that are finite in both."""
+
+    # Whether inf may stand for NaN or -inf. With an infinite input, the order of the sums decides which.
+    any_order: bool = False
+    elements: int = 0
+    different: int = 0  # outside the tolerance
+    not_finite: int = 0  # on either side
+    overflowed: int = 0  # of those: finite, but not in the result's dtype, or inf on the way there
+    unsettled: int = 0  # of those: passed only by `any_order`
+    largest: float = 0.0  # of the differences
+    error_norm: float = 0.0
+    norm: float = 0.0
+    first: tuple[tuple[int, ...], object, object] | None = None  # an index that differs, and both values
+
+    @property
+    def relative_error(self) -> float:
+        return self.error_norm / self.norm if self.norm else float("inf") if self.error_norm else 0.0
+
+    @np.errstate(all="ignore")
+    def add(self, indices: Sequence[Indices], got: Array, wanted: Array, allowed: Array | float) -> None:
+        """A piece, with its indices on each axis and its tolerance."""
+        got, wanted = np.atleast_1d(got, wanted)
+        x, y = _as_doubles(got, wanted)
+        finite = np.isfinite(x) & np.isfinite(y)
+        error = np.where(finite, np.abs(x - y), 0)
+        if _is_exact(got) and _is_exact(wanted):  # float64 cannot tell large integers apart
+            close = np.abs((got.astype(np.uint64) - wanted.astype(np.uint64)).view(np.int64))
+            error = np.where(error < 2**62, close, error).astype(np.float64)
+        wrong = finite & (error > allowed)
+        if not finite.all():
+            self.not_finite += int((~finite).sum())
+            wrong |= ~finite & self._wrong_beyond_range(got, wanted)
+        if self.first is None and wrong.any():
+            at = np.unravel_index(wrong.argmax(), wrong.shape)
+            self.first = tuple(span[int(i)] for span, i in zip(indices, at)), got[at], wanted[at]
+        self.elements += wrong.size
+        self.different += int(wrong.sum())
+        self.largest = max(self.largest, float(error.max()))
+        self.error_norm = hypot(self.error_norm, _norm(error))
+        self.norm = hypot(self.norm, _norm(np.where(finite, np.abs(y), 0)))
+
+    def _wrong_beyond_range(self, got: Array, wanted: Array) -> Array:
+        """The verdict where either is not finite. A value too large for the narrower type is rightly inf."""
+        x, y = _as_doubles(got, wanted)
+        same_kind = not _is_exact(got) and np.iscomplexobj(got) == np.iscomplexobj(y)
+        rounded = y.astype(got.dtype).astype(y.dtype) if same_kind else y
+        too_large = np.isinf(x) | (np.isnan(x) & np.isinf(rounded))
+        self.overflowed += int((too_large & np.isfinite(wanted)).sum())
+        wrong: Array = ~((x == y) | (x == rounded) | (np.isnan(x) & np.isnan(y)))
+        if self.any_order:
+            unsettled = wrong & ~np.isfinite(x) & ~np.isfinite(y)
+            self.unsettled += int(unsettled.sum())
+            wrong &= ~unsettled
+        return wrong
+
+
+def compare(got: Source, want: Source, allowed: Callable[[Box, Array], Array | float]) -> Comparison:
+    """`allowed` gives a block's tolerance from its wanted values."""
+    result = Comparison()
+    with np.errstate(all="ignore"):
+        for box, block in blocks(got):
+            wanted = read_block(want, box)
+            result.add(box, block, wanted, allowed(box, _as_doubles(wanted)[0]))
+    return result
+
+
+def _as_doubles(*arrays: Array) -> list[Array]:
+    dtype = np.complex128 if any(map(np.iscomplexobj, arrays)) else np.float64
+    return [x.astype(dtype, copy=False) for x in arrays]
+
+
+def _is_exact(array: Array) -> bool:
+    return array.dtype.kind in "biu"
+
+
+def _norm(values: Array) -> float:
+    top = float(values.max(initial=0))
+    return top * float(np.linalg.norm(values / top)) if top else 0.0

@@ -1,0 +1,61 @@
+"""A job as the user wrote it, read without the planner's parser."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from ...arrays.blocks import Source
+
+Label = Hashable
+Term = tuple[Label, ...]  # a label for each axis
+
+_ELLIPSIS = "..."
+
+
+@dataclass(frozen=True)
+class Formula:
+    """`scale * einsum(operands)` plus weighted addends. The planner accepted it, so nothing is refused."""
+
+    terms: Sequence[Term]
+    output: Term
+    operands: Sequence[Source]
+    dtype: str  # of the result; the operands are cast to it first
+    conjugated: Collection[int] = ()  # by their place among the operands
+    scale: Source | None = None
+    added: Sequence[tuple[Source, Source]] = ()  # each addend and its weight
+
+    @cached_property
+    def extents(self) -> dict[Label, int]:
+        """An axis of size 1 stretches to any other size, 0 too."""
+        extents = dict.fromkeys(self.output, 1)
+        for term, source in zip(self.terms, self.operands):
+            for label, size in zip(term, source.operand.shape):
+                if extents.get(label, 1) == 1:
+                    extents[label] = size
+        return extents
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.extents[label] for label in self.output)
+
+
+def read_equation(text: str, words: bool, ranks: Sequence[int]) -> tuple[list[Term], Term]:
+    """The operands' terms and the output's. An ellipsis becomes its axes' distances from its end:
+    `...ij,...j` with ranks 4 and 2 gives (-2, -1, "i", "j"), (-1, "j") and the output (-2, -1, "i")."""
+    token = re.compile(r"\.\.\.|\w+" if words else r"\.\.\.|\S")
+    left, arrow, right = text.replace("→", "->").replace("…", _ELLIPSIS).partition("->")
+    inputs = [token.findall(part) for part in left.split(",")]
+    uses = Counter(name for names in inputs for name in names if name != _ELLIPSIS)
+    implicit = [_ELLIPSIS, *sorted(name for name, count in uses.items() if count == 1)]
+    output = token.findall(right) if arrow else implicit
+    covered = [rank - len(names) + 1 if _ELLIPSIS in names else 0 for names, rank in zip(inputs, ranks)]
+    return list(map(_spelled_out, inputs, covered)), _spelled_out(output, max(covered))
+
+
+def _spelled_out(names: Sequence[str], covered: int) -> Term:
+    labels: list[Label] = []
+    for name in names:
+        labels += range(-covered, 0) if name == _ELLIPSIS else [name]
+    return tuple(labels)

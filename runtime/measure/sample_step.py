@@ -1,0 +1,56 @@
+"""One contraction on a device with data of its own: for self-tests, tuning and the ceilings."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from ...planner.dtypes import itemsize
+from ...planner.language.network import Operand, network_of
+from ...planner.plan import Options, make_plan
+from ...planner.steps.contraction import Contraction
+from ..arrays.blocks import Array, MemoryArray, Source, whole
+from ..arrays.dtypes import numpy_dtype
+from ..arrays.samples import Sample
+from ..devices.base import Buffer, Device, Routine, wait
+from ..execute.instructions import contractions
+
+
+def upload(device: Device, source: Source) -> Buffer:
+    buffer, transfer = device.load(source, whole(source.operand.shape), lambda _: None)
+    wait(transfer)
+    return buffer
+
+
+def download(device: Device, buffer: Buffer, shape: Sequence[int], dtype: str) -> Array:
+    """The start of a buffer, as an array in C order."""
+    array = np.empty(shape, numpy_dtype(dtype))
+    wait(device.store(buffer, MemoryArray(array), whole(shape), lambda _: None))
+    return array
+
+
+def zero(device: Device, contraction: Contraction, output: Buffer) -> None:
+    """Clear a step's output, so that whatever runs next must write all of it to be right."""
+    count = contraction.size(contraction.kept)
+    fill = Contraction((count,), (), contraction.output._replace(strides=(1,)), contraction.compute)
+    device.routine(fill.merged(), "full", 0)([output.address])
+
+
+class SampleStep:
+    """A one-step einsum on random operands."""
+
+    def __init__(self, device: Device, equation: str, shapes: Sequence[tuple[int, ...]], dtype: str) -> None:
+        self.device = device
+        self.samples = [Sample(Operand(shape, dtype), seed) for seed, shape in enumerate(shapes)]
+        self.network = network_of(equation, [x.operand for x in self.samples], dtype)
+        stage = make_plan(self.network, Options()).stages[0].stage
+        (step,) = stage.order
+        self.contraction: Contraction = contractions(stage, None)[0][0]
+        self.buffers = [upload(device, self.samples[node]) for node in step.operands]
+        self.buffers.append(device.allocate(int(np.prod(self.network.shape)) * itemsize(dtype)))
+
+    def call(self, routine: Routine) -> partial[None]:
+        return partial(routine, [buffer.address for buffer in self.buffers])
+
+    def result(self) -> Array:
+        return download(self.device, self.buffers[-1], self.network.shape, self.network.dtype)

@@ -1,0 +1,55 @@
+"""A small job for each kernel, checked against NumPy in double precision."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ...planner.dtypes import double
+from ...triton_kernels.lowering import candidates
+from ..devices.base import Device
+from ..devices.kernel_device import KernelDevice
+from .sample_step import SampleStep
+
+
+class Case(NamedTuple):
+    kernel: str
+    equation: str
+    shapes: Sequence[tuple[int, ...]]
+    dtype: str
+    tolerance: float  # of the relative error
+
+
+_PRODUCT = "bik,bkj->bji", [(2, 70, 96), (2, 96, 40)]
+CASES = [
+    Case("transpose", "abc->cba", [(70, 3, 90)], "float32", 0),
+    Case("multiply_sum", "ij,j->i", [(20, 700), (700,)], "float32", 5e-7),
+    Case("matmul", *_PRODUCT, "float16", 5e-4),
+    Case("matmul", *_PRODUCT, "float32", 5e-7),
+    Case("matmul", *_PRODUCT, "float64", 1e-15),
+    Case("planes", "ik,kj->ij", [(128, 130), (130, 128)], "float32", 5e-7),
+    Case("lanes", "iox,bix->box", [(32, 8, 40), (2, 32, 40)], "float32", 5e-7),
+    Case("apply", "aib,ji->ajb", [(20, 2, 32), (2, 2)], "complex64", 5e-7),
+]
+
+
+def self_test(device: Device) -> Iterator[tuple[Case, float]]:
+    """Each case that the device has a kernel for, and its relative error."""
+    started = []
+    for case in CASES:  # all are prepared first, so that they compile side by side
+        sample = SampleStep(device, case.equation, case.shapes, case.dtype)
+        step = sample.contraction
+        if not isinstance(device, KernelDevice):
+            started.append((case, sample, device.routine(step, "full", step.scratch_limit)))
+            continue
+        found = [
+            x for x in candidates(step, device.gpu, "full", step.scratch_limit) if x.kernel == case.kernel
+        ]
+        started += [(case, sample, device.prepare_choice(step, choice)) for choice in found[:1]]
+    for case, sample, routine in started:
+        sample.call(routine)()
+        wanted = np.einsum(case.equation, *(x.array.astype(double(case.dtype)) for x in sample.samples))
+        yield (
+            case,
+            float(np.linalg.norm(sample.result().astype(wanted.dtype) - wanted) / np.linalg.norm(wanted)),
+        )

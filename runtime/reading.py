@@ -1,0 +1,32 @@
+"""Opening files that the user named, with a refusal where that fails."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ..planner.errors import EinsumError
+
+
+@contextmanager
+def reading(path: str) -> Iterator[None]:
+    """A file that the user named and that cannot be read is bad input, not a failure of the disk."""
+    try:
+        yield
+    except OSError as error:
+        raise EinsumError(f"cannot read {path}: {error.strerror}") from error
+
+
+def read_text(path: str, most: int = -1) -> str:
+    try:
+        with reading(path), open(path, encoding="utf-8-sig") as file:
+            return file.read(most)
+    except UnicodeDecodeError as error:
+        raise EinsumError(f"{path} is not UTF-8 text; save it as UTF-8") from error
+
+
+def read_json(path: str) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise EinsumError(f"{path} is not valid JSON: {error}") from error

@@ -1,0 +1,92 @@
+import random
+from functools import partial
+from itertools import combinations
+
+import numpy as np
+import pytest
+
+from triton_einsum.planner.dtypes import DTYPES
+from triton_einsum.runtime.arrays.dtypes import numpy_dtype, promote
+from triton_einsum.runtime.devices.cpu import device as cpu
+from triton_einsum.runtime.devices.cpu import sums as cpu_sums
+
+from ...gpu.products import PAIRS, random_product
+from ...support import CASES, assert_case, assert_einsum, name_of, random_einsum, run_on, samples
+
+
+@pytest.mark.parametrize("case", CASES, ids=name_of)
+def test_case(case):
+    assert_case(case, partial(run_on, cpu.CpuDevice()))
+
+
+def check(rng, equation, arrays):
+    arrays = [x.copy(order=rng.choice("CF")) for x in arrays]
+    conjugate = [i for i, x in enumerate(arrays) if x.dtype.kind == "c" and rng.random() < 0.5]
+    got = run_on(cpu.CpuDevice(), equation, arrays, conjugate, minimize=rng.choice(["time", "flops", "size"]))
+    assert_einsum(got, equation, [x.conj() if i in conjugate else x for i, x in enumerate(arrays)])
+
+
+@pytest.fixture(params=["whole", "in blocks"])
+def blocking(request, monkeypatch):
+    if request.param == "in blocks":
+        for name, value in (
+            ("LEAST_SCRATCH", 4000),
+            ("_MOST_SCRATCH", 4000),
+            ("_CACHE_BYTES", 2000),
+            ("_LONGEST_CHAIN", 30),
+        ):
+            monkeypatch.setattr(cpu, name, value)
+        monkeypatch.setattr(cpu_sums, "_CHAIN", 4)
+        monkeypatch.setattr(cpu_sums, "_DOT_CHAIN", 16)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_random_einsums(seed, blocking):
+    rng = random.Random(seed)
+    for _ in range(40):
+        equation, shapes = random_einsum(rng, operands=(1, 5), sizes=(0, 1, 2, 3, 3, 5, 7, 12)[seed > 1 :])
+        check(rng, equation, samples(shapes, rng.choices(rng.sample(list(DTYPES), 2), k=len(shapes))))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_products(seed, blocking):
+    rng = random.Random(seed)
+    equation, shapes = random_product(rng, 130)
+    check(rng, equation, samples(shapes, PAIRS[seed % len(PAIRS)]))
+
+
+@pytest.mark.parametrize("equation", ["bik,bk,bkj->bij", "bik,bkj,bij->jib", "bik,bkj,j,k->ji"])
+def test_fused_factors(equation, blocking):
+    extent = {"b": 3, "i": 50, "j": 60, "k": 70}
+    check(
+        random.Random(0),
+        equation,
+        samples([[extent[x] for x in term] for term in equation.split("-")[0].split(",")]),
+    )
+
+
+@pytest.mark.parametrize("equation", ["ij->j", "ij,i->j", "ij,ij->j", "ij,ik->jk"])
+def test_a_long_float32_sum_does_not_drift(equation):
+    arrays = [
+        np.full((3_000_000, 2)[: len(term)], 0.1, "float32") for term in equation.split("-")[0].split(",")
+    ]
+    assert_einsum(run_on(cpu.CpuDevice(), equation, arrays), equation, arrays)
+
+
+@pytest.mark.parametrize("equation", ["ij->j", "i,i->", "ij,i->j", "ij,ij->j", "ji,ji->j", "ijk->j"])
+def test_a_long_float64_sum_does_not_drift(equation):
+    extent, terms = {"i": 100_003, "j": 3, "k": 5}, equation.split("-")[0].split(",")
+    arrays = [np.full([extent[label] for label in term], 0.1) for term in terms]
+    wanted = extent["i"] * (extent["k"] if "k" in equation else 1) * 0.1 ** len(arrays)
+    np.testing.assert_allclose(run_on(cpu.CpuDevice(), equation, arrays), wanted, rtol=1e-14)
+
+
+def test_promotion_is_numpys():
+    for names in (x for count in (1, 2, 3) for x in combinations(DTYPES, count)):
+        try:
+            wanted = np.result_type(*map(numpy_dtype, names)).name
+        except TypeError:  # NumPy knows no common type for bfloat16 and some others
+            assert "bfloat16" in names
+        else:
+            assert promote(names) == wanted, names
+    assert promote(["bfloat16", "float16"]) == "float32"

@@ -1,0 +1,183 @@
+"""The GPU routes on the simulated driver: launches, transfers, the cache and failures."""
+
+import json
+import os
+import sys
+import time
+
+import numpy as np
+import pytest
+
+from ...support import Shell, assert_einsum, samples
+
+PRODUCT = "ij,jk->ik", "a.npy", "b.npy", "-o", "out.npy"
+
+
+@pytest.fixture
+def gpu(simulated):
+    simulated.arrays = simulated.save(**dict(zip("ab", samples([(40, 24), (24, 20)], "float16"))))
+    return simulated
+
+
+def gpus_used(shell):
+    return {call["gpu"] for call in shell.calls("cuMemAlloc", "cuLaunchKernel", "cuMemcpyHtoDAsync")}
+
+
+def test_the_gpu_is_the_default_and_says_nothing(gpu):
+    assert gpu(*PRODUCT).stderr == ""
+    assert_einsum(gpu.load("out.npy"), PRODUCT[0], gpu.arrays)
+    assert "gpusim sm_90, driver launcher" in gpu(*PRODUCT, "-v").stderr
+
+
+def test_a_launch_imports_neither_torch_nor_triton(shell):
+    wanted = "triton_einsum.cli.jobs.run, triton_einsum.runtime.devices.cuda.driver.device"
+    code = f"import sys, {wanted}; print(*sys.modules)"
+    modules = Shell(shell.folder, [sys.executable, "-c", code])().stdout.decode().split()
+    assert "cuda.bindings.driver" in modules and not {"torch", "triton"} & set(modules)
+
+
+def test_both_launchers_run_the_same_code(gpu):
+    gpu.save(**dict(zip("ab", samples([(3, 50, 11, 20), (20, 11, 40)], "complex64"))))
+    seen = []
+    for launcher in ("driver", "torch"):
+        gpu.configure(torch=launcher == "torch")
+        done = gpu("aijk,kjl->lia", "a.npy", "b.npy", "--launcher", launcher, "--check", "-v")
+        assert f"{launcher} launcher" in done.stderr
+        seen.append((done.stdout, gpu.logged("code")))
+    assert seen[0] == seen[1] and seen[0][1]
+
+
+def test_torch_is_taken_where_the_bindings_do_not_work(gpu):
+    gpu.configure(torch=True, no_bindings=True)
+    assert "launching through torch" in gpu(*PRODUCT).stderr
+    assert_einsum(gpu.load("out.npy"), PRODUCT[0], gpu.arrays)
+    assert "cuda-bindings" in gpu.refusal(*PRODUCT, "--device", "cuda", "--launcher", "driver", code=3)
+
+
+def test_choice_of_gpu(gpu):
+    gpu.configure(gpus=2)
+    gpu(*PRODUCT, "--device", "cuda:1")
+    assert gpus_used(gpu) == {1}
+    assert "no cuda:2 among the 2" in gpu.refusal(*PRODUCT, "--device", "cuda:2", code=3)
+    gpu.environment["CUDA_VISIBLE_DEVICES"] = ""
+    assert "no GPU is visible" in gpu.refusal(*PRODUCT, "--device", "cuda", code=3)
+    assert "running on the CPU" in gpu(*PRODUCT).stderr
+
+
+def test_an_old_gpu_is_passed_over(gpu):
+    gpu.configure(gpu="sm_75")
+    assert "sm_75" in gpu(*PRODUCT).stderr and not gpu.logged("launched")
+
+
+@pytest.mark.parametrize(
+    "function", ["cuMemAlloc", "cuMemHostAlloc", "cuModuleLoadData", "cuLaunchKernel", "cuMemcpyDtoHAsync"]
+)
+def test_a_failed_call_is_named_and_the_output_survives(gpu, function):
+    (gpu.folder / "out.npy").write_text("old")
+    gpu.configure(fail={function: 719})
+    line = gpu.refusal(*PRODUCT, code=3)
+    assert function in line and "CUDA_ERROR_LAUNCH_FAILED" in line
+    assert (gpu.folder / "out.npy").read_text() == "old" and not gpu.leftovers()
+
+
+def test_large_files_stream_through_a_small_ring_and_once(gpu):
+    (array,) = gpu.save(x=np.asfortranarray(samples([(3000, 3000)])[0]).astype(">f4"))
+    gpu("ii,ii->i", "x.npy", "x.npy", "-o", "out.npy")
+    np.testing.assert_array_equal(gpu.load("out.npy"), array.diagonal() ** 2)
+    assert sum(gpu.logged("uploaded")) == array.nbytes and max(gpu.logged("uploaded")) <= 4 << 20
+    assert sum(gpu.logged("pinned")) <= 64 << 20
+
+
+def test_slices_stay_within_the_gpu(gpu):
+    arrays = gpu.save(**dict(zip("abc", samples([(256, 192), (192, 64), (64, 128)], "float64"))))
+    gpu.configure(memory=300_000)
+    gpu("ij,jk,kl->il", "a.npy", "b.npy", "c.npy", "-o", "out.npy")
+    assert_einsum(gpu.load("out.npy"), "ij,jk,kl->il", arrays)
+    assert max(gpu.logged("held")) <= 280_000
+    line = gpu.refusal("ij,jk,kl->il", "a.npy", "b.npy", "c.npy", "--memory-limit", "1GiB", "-o", "out.npy")
+    assert "needs" in line and "270000 bytes" in line
+
+
+def test_cache(gpu):
+    cache = gpu.folder / "cache"
+    gpu.environment["EINSUM_CACHE_DIR"] = str(cache)
+
+    def compiles(*arguments):
+        gpu.configure()
+        gpu(*arguments)
+        return len(gpu.logged("compiled"))
+
+    assert compiles("cache", "warm", *PRODUCT[:3]) == 1
+    assert compiles(*PRODUCT) == 0
+    gpu.save(c=samples([(56, 24)], "float16")[0])
+    assert compiles("ij,jk->ik", "c.npy", "b.npy") == 0
+    (entry,) = cache.glob("kernels/*")
+    entry.write_bytes(entry.read_bytes()[:-9] + b"corrupted")
+    assert (compiles(*PRODUCT), compiles(*PRODUCT)) == (1, 0)
+    assert gpu.json("cache", "show")["kernels"] == 1
+    gpu("cache", "clear")
+    assert gpu.json("cache", "show")["kernels"] == 0
+
+    gpu.environment["EINSUM_CACHE_DIR"] = gpu.environment["HOME"] = "/proc/read-only"
+    del gpu.environment["TRITON_CACHE_DIR"]
+    assert compiles(*PRODUCT) == 1
+    assert_einsum(gpu.load("out.npy"), PRODUCT[0], gpu.arrays)
+
+
+def test_many_processes_share_an_empty_cache(gpu):
+    gpu.environment["EINSUM_CACHE_DIR"] = str(gpu.folder / "cache")
+    outputs = [process.communicate()[0] for process in [gpu.start(*PRODUCT[:3]) for _ in range(3)]]
+    assert len(set(outputs)) == 1 and outputs[0].startswith(b"\x93NUMPY")
+    assert len(list(gpu.folder.glob("cache/kernels/*"))) == 1
+
+
+def test_batch_keeps_inputs_until_they_change(gpu):
+    time.sleep(2.1)  # a younger file is not kept
+    job = json.dumps({"equation": PRODUCT[0], "inputs": PRODUCT[1:3], "output": "out.npy"}).encode() + b"\n"
+    with gpu.start("batch", "-", bufsize=0) as process:
+        for uploads in (2, 2, 3):
+            if uploads == 3:
+                before = os.stat(gpu.folder / "a.npy")
+                gpu.arrays[:1] = gpu.save(a=-gpu.arrays[0])
+                os.utime(gpu.folder / "a.npy", ns=(before.st_atime_ns, before.st_mtime_ns))
+            process.stdin.write(job)
+            assert json.loads(process.stdout.readline())["ok"]
+            assert_einsum(gpu.load("out.npy"), PRODUCT[0], gpu.arrays)
+            assert len(gpu.logged("uploaded")) == uploads
+
+
+def test_profile_and_tune(gpu):
+    gpu.configure(blocks=1, whole=250)  # larger launches measure the ceilings, or flush the cache
+    report = gpu.json("profile", *PRODUCT[:3], "--tune", "--repeats", 1, "--against", "numpy")
+    (step,) = report["steps"]
+    assert step["launches"][-1]["registers"] > 0 < step["launches"][-1]["shared_bytes"]
+    assert report["error"] < 1e-3 and gpu.json("cache", "show")["tuned"] == 1
+    gpu.configure()
+    gpu(*PRODUCT)
+    assert gpu.logged("launched") == [launch["name"] for launch in step["launches"]]
+
+
+def test_doctor(gpu):
+    found = gpu.json("doctor")
+    assert (found["ok"], found["driver"], found["launcher"], found["gpu"]["capability"]) == (
+        True,
+        "13.0",
+        "driver",
+        90,
+    )
+    kernels = {"transpose", "multiply_sum", "matmul", "planes", "lanes", "apply"}
+    assert {x["kernel"] for x in found["tests"]} == kernels
+
+
+def test_numpy_arrays_from_python_leave_the_threads_gpu_alone(gpu):
+    code = """import ctypes, numpy as np, triton_einsum
+first, current = ctypes.c_void_p(), ctypes.c_void_p()
+assert libcuda.cuInit(0) == libcuda.cuDevicePrimaryCtxRetain(ctypes.byref(first), 0) == 0
+assert libcuda.cuCtxSetCurrent(first) == 0
+a, b = np.load("a.npy"), np.load("b.npy")
+np.save("out.npy", triton_einsum.einsum("ij,jk->ik", a[::-1], b, device="cuda:1"))
+assert libcuda.cuCtxGetCurrent(ctypes.byref(current)) == 0 and current.value == first.value"""
+    gpu.configure(gpus=2, python=code)
+    gpu()
+    assert_einsum(gpu.load("out.npy")[::-1], PRODUCT[0], gpu.arrays)
+    assert gpus_used(gpu) == {1}

@@ -1,0 +1,251 @@
+"""Jobs that lose a process on the way: checkpoints, and a real Dask cluster on loopback."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+import time
+
+import distributed
+import numpy as np
+import pytest
+
+from triton_einsum.runtime.arrays.blocks import MemoryArray
+from triton_einsum.runtime.arrays.file_array import FileArray
+from triton_einsum.runtime.execute.saved_progress import ending_of_total
+from triton_einsum.runtime.folders import locked
+
+from ...support import DATA, assert_einsum, samples
+
+# Each is cut into a few hundred slices, so that there is time to kill it.
+JOBS = {
+    "blocks": ("bij,bjk->bik", [(300, 96, 96)] * 2, "320KiB"),
+    "one long sum": ("ki,kj->ij", [(400_000, 24), (400_000, 16)], "400KiB"),
+    "two stages": ("pqrs,pi,qj,rk,sl->ijkl", [(48,) * 4] + [(48, 48)] * 4, "3MiB"),
+}
+
+
+def prepare(shell, name):
+    equation, shapes, limit = JOBS[name]
+    arrays = shell.save(**dict(zip("abcde", samples(shapes))))
+    return (
+        equation,
+        *(f"{x}.npy" for x in "abcde"[: len(shapes)]),
+        "--memory-limit",
+        limit,
+        "--device",
+        "cpu",
+    ), arrays
+
+
+def until(condition, process):
+    while not condition():
+        assert process.poll() is None, process.stderr.read()
+        time.sleep(0.001)
+
+
+def killed_on_the_way(shell, arguments):
+    folder = shell.folder / "ck"
+    with shell.start(*arguments, "--checkpoint", "ck", "-o", "out.npy") as process:
+        until(lambda: any(folder.glob("done-0-2")) or any(folder.glob("sum-*")), process)
+        process.kill()
+    assert not (shell.folder / "out.npy").exists()
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_a_killed_job_resumes_to_the_same_bits(shell, name):
+    arguments, arrays = prepare(shell, name)
+    shell(*arguments, "-o", "whole.npy")
+    wanted = np.einsum(arguments[0], *(x.astype(float) for x in arrays), optimize=True)
+    assert np.linalg.norm(shell.load("whole.npy") - wanted) < 1e-6 * np.linalg.norm(wanted)
+    killed_on_the_way(shell, arguments)
+    said = shell(*arguments, "--checkpoint", "ck", "-o", "out.npy").stderr
+    assert int(re.search(r"resumed: (\d+) of", said)[1]) > 0
+    assert (shell.folder / "out.npy").read_bytes() == (shell.folder / "whole.npy").read_bytes()
+    assert not (shell.folder / "ck").exists()
+
+
+def test_a_checkpoint_refuses_what_it_was_not_made_for(shell):
+    arguments, arrays = prepare(shell, "blocks")
+    killed_on_the_way(shell, arguments)
+    resume = *arguments[1:], "--checkpoint", "ck", "-o", "out.npy"
+    assert "was made for the equation" in shell.refusal("bij,bkj->bik", *resume)
+    assert "options changed" in shell.refusal(arguments[0], *resume, "--precision", "fast")
+    arrays[1][150, 0, 0] += 1
+    shell.save(b=arrays[1])
+    assert re.search(r"inputs changed.*b\.npy", shell.refusal(arguments[0], *resume))
+    assert "is not a checkpoint" in shell.refusal(*arguments, "--checkpoint", ".")
+    assert "cannot make" in shell.refusal(*arguments, "--checkpoint", "a.npy")
+    with locked(shell.folder / "ck"):
+        assert "another job" in shell.refusal(arguments[0], *resume)
+
+
+def test_a_lost_result_file_is_computed_again(shell):
+    arguments, arrays = prepare(shell, "blocks")
+    killed_on_the_way(shell, arguments)
+    (shell.folder / "ck/stage-0.npy").unlink()
+    shell(*arguments, "--checkpoint", "ck", "-o", "out.npy")
+    np.testing.assert_allclose(shell.load("out.npy"), arrays[0] @ arrays[1], atol=1e-4)
+
+
+def stored(shell, version):
+    """A checkpoint whose finished block holds 1000s and whose saved total -1000s, so that the result shows
+    which of them were used. Returns the command that resumes it."""
+    shutil.copytree(DATA / f"checkpoint-v{version}", shell.folder / "ck")
+    shell.save(a=np.ones((4, 6), "int32"), b=np.ones((6, 3), "int32"))
+    for name in ("a.npy", "b.npy"):
+        os.utime(shell.folder / name, ns=(0, 0))
+    return "ij,jk->ik", "a.npy", "b.npy", "--checkpoint", "ck", "-o", "out.npy"
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_every_version_resumes(shell, version):
+    assert "resumed: 4 of 6" in shell(*stored(shell, version)).stderr
+    assert shell.load("out.npy").tolist() == [[1000] * 3] * 2 + [[-996] * 3] * 2
+
+
+def test_version_1_resumes_after_another_stop(shell):
+    """The first try rewrites its description, and then fails its check."""
+    resume = stored(shell, 1)
+    shell(*resume, "--check", code=1)
+    assert json.loads((shell.folder / "ck/checkpoint.json").read_text())["version"] == 2
+    shell(*resume)
+    assert shell.load("out.npy").tolist() == [[1000] * 3] * 2 + [[-996] * 3] * 2
+
+
+NPY_HEADER_BYTES = 128
+
+
+@pytest.mark.parametrize(
+    ("name", "place", "block", "total"),
+    [
+        ("sum-0-3", NPY_HEADER_BYTES + 1, 1000, 6),
+        ("sum-0-3", -12, 1000, 6),  # the position that it has reached
+        ("stage-0.npy", NPY_HEADER_BYTES + 1, 6, -996),
+        ("stage-0.npy", 0, 1000, -996),
+        ("done-0-0", None, 6, -996),
+        ("sum-0-3", None, 1000, 6),
+    ],
+)
+def test_what_is_damaged_is_computed_again(shell, name, place, block, total):
+    """One byte is changed, or with no place the file loses its last four."""
+    resume, path = stored(shell, 2), shell.folder / "ck" / name
+    data = bytearray(path.read_bytes())
+    if place is None:
+        del data[-4:]
+    else:
+        data[place] ^= 1
+    path.write_bytes(data)
+    shell(*resume)
+    assert shell.load("out.npy").tolist() == [[block] * 3] * 2 + [[total] * 3] * 2
+
+
+def test_a_damaged_plan_is_refused(shell):
+    resume, path = stored(shell, 2), shell.folder / "ck/checkpoint.json"
+    path.write_text(path.read_text().replace('["j", 2]', '["j", 3]'))
+    assert "checkpoint.json is damaged" in shell.refusal(*resume)
+
+
+@pytest.mark.parametrize(
+    ("folder", "output"),
+    [
+        ("run", "run/out.npz:x"),
+        ("run", "run/stage-0.npy"),
+        ("link", "run/out.npy"),
+        ("new", "new"),
+        ("new/ck", "new"),
+    ],
+)
+def test_an_output_and_a_checkpoint_must_lie_apart(shell, folder, output):
+    shell.save(a=np.ones(4))
+    (shell.folder / "run").mkdir()
+    (shell.folder / "link").symlink_to("run")
+    assert "one inside the other" in shell.refusal("i", "a.npy", "--checkpoint", folder, "-o", output)
+    assert sorted(x.name for x in shell.folder.rglob("*")) == ["a.npy", "link", "run"]
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    options = {
+        "host": "127.0.0.1",
+        "dashboard_address": None,
+        "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"},
+    }
+    with (
+        distributed.LocalCluster(n_workers=2, threads_per_worker=1, **options) as local,
+        distributed.Client(local) as client,
+    ):
+        yield client
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_a_worker_is_killed_and_the_bits_stay(shell, cluster, name):
+    arguments, arrays = prepare(shell, name)
+    arguments += ("--cluster", cluster.scheduler.address)
+    cluster.wait_for_workers(2, timeout=60)
+    shell(*arguments, "-o", "whole.npy")
+    wanted = np.einsum(arguments[0], *(x.astype(float) for x in arrays), optimize=True)
+    assert np.linalg.norm(shell.load("whole.npy") - wanted) < 1e-6 * np.linalg.norm(wanted)
+
+    victim, pid = next(iter(cluster.run(os.getpid).items()))
+    with shell.start(*arguments, "-o", "out.npy") as process:
+        until(
+            lambda: any(re.match("partial_sum|run_blocks", x) for x in cluster.processing()[victim]), process
+        )
+        os.kill(pid, signal.SIGKILL)
+        assert process.wait(120) == 0, process.stderr.read()
+    assert (shell.folder / "out.npy").read_bytes() == (shell.folder / "whole.npy").read_bytes()
+    assert not shell.leftovers()
+
+
+def test_a_clusters_job_resumes_from_its_saved_sums(shell, cluster):
+    arguments, _ = prepare(shell, "one long sum")
+    arguments += ("--cluster", cluster.scheduler.address)
+    shell(*arguments, "-o", "whole.npy")
+    killed_on_the_way(shell, arguments)
+    while any(cluster.run(lambda dask_worker: len(dask_worker.state.all_running_tasks)).values()):
+        time.sleep(0.01)  # tasks that had begun still save their sums
+
+    # A mark in one element of a saved sum shows that it was used, and the others that the bits stay.
+    path = min(shell.folder.glob("ck/sum-*"))
+    total, reached = np.load(path), int.from_bytes(path.read_bytes()[-12:-4], "little")
+    total[0, 0] += 1e6
+    with path.open("wb") as stream:
+        np.save(stream, total)
+    ending = ending_of_total(FileArray.at(str(path), MemoryArray(total).operand), path.name, reached)
+    path.write_bytes(path.read_bytes() + ending)
+
+    shell(*arguments, "--checkpoint", "ck", "-o", "out.npy")
+    difference = (shell.load("out.npy") - shell.load("whole.npy")).ravel()
+    assert difference[0] == pytest.approx(1e6) and not difference[1:].any()
+
+
+def test_a_path_that_workers_cannot_see(shell, cluster):
+    shell.save(a=np.ones(4))
+    with open(shell.folder / "a.npy") as file:
+        private = os.dup2(file.fileno(), 777)  # this name means something in the client's process alone
+        line = shell.refusal(
+            "i->", "/proc/self/fd/777", "--cluster", cluster.scheduler.address, pass_fds=[private]
+        )
+        os.close(private)
+    assert "cannot see /proc/self/fd/777" in line and "shared file system" in line
+
+
+def test_a_scheduler_that_does_not_answer(shell):
+    shell.save(a=np.ones(4))
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        address = f"tcp://127.0.0.1:{silent.getsockname()[1]}"
+        line = shell.refusal("i->", "a.npy", "--cluster", address, "--cluster-timeout", 1, code=3)
+    assert f"scheduler at {address} does not answer" in line
+
+
+def test_a_local_cluster(shell):
+    arrays = shell.save(**dict(zip("ab", samples([(64, 128, 128)] * 2, "float64"))))
+    done = shell("bij,bjk->ik", "a.npy", "b.npy", "--cluster", "local", "--scale", -1, "-o", "out.npy", "-v")
+    assert_einsum(-shell.load("out.npy"), "bij,bjk->ik", arrays)
+    assert (
+        "Dask workers" in done.stderr and " 1 slice" not in done.stderr and len(done.stderr.splitlines()) == 3
+    )

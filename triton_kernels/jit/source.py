@@ -1,0 +1,62 @@
+"""A `Launch` to what Triton compiles. Both launchers compile through here, so they run the same code."""
+
+import re
+from importlib import import_module
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from ..launch import Launch, Pointer, Type, Variable, leaves, map_leaves
+
+
+def function_of(launch: Launch) -> Any:
+    module, _, name = launch.kernel.rpartition(".")
+    return getattr(import_module(f"..{module}", __package__), name)
+
+
+def constant(leaf: Any) -> Any:
+    return tl.dtype(leaf.name) if isinstance(leaf, Type) else leaf
+
+
+def compile_launch(launch: Launch, capability: int) -> Any:
+    """Needs neither a GPU nor torch. Types and alignments are given, never guessed from values."""
+    function = triton.JITFunction(function_of(launch).fn, repr=lambda _: launch.name)
+    types = map_leaves(
+        lambda x: x.type if isinstance(x, Pointer | Variable) else "constexpr", launch.arguments
+    )
+    constants, attributes = {}, {}
+    for path, leaf in leaves(launch.arguments):
+        if not isinstance(leaf, Pointer | Variable):
+            constants[path] = constant(leaf)
+        elif leaf.multiple > 1:
+            attributes[path] = [["tt.divisibility", leaf.multiple]]
+    source = ASTSource(function, dict(zip(function.arg_names, types)), constants, attributes)
+    options = {
+        "num_warps": launch.warps,
+        "num_stages": launch.stages,
+        "maxnreg": launch.registers,
+        "enable_fp_fusion": True,
+        "sanitize_overflow": False,
+    }
+    kernel = triton.compile(source, GPUTarget("cuda", capability, 32), options)
+    # Where Triton stages a tile depends on its version and on details that the tile rule cannot foresee.
+    if kernel.metadata.shared > launch.shared_bytes and launch.stages > 1:
+        return compile_launch(launch._replace(stages=launch.stages - 1), capability)
+    # The lowering foresees the known cases. This catches any other, since the result would be wrong.
+    if leaves_registers_in_flight(kernel.asm["ptx"]) and launch.stages > 1:
+        return compile_launch(launch._replace(stages=1), capability)
+    return kernel
+
+
+def leaves_registers_in_flight(ptx: str) -> bool:
+    """Whether a `wgmma` takes its left operand from registers, and a wait lets some run on.
+
+    ptxas before 13.3 can then fill those registers for the next step while they are still being read:
+    https://github.com/triton-lang/triton/issues/9433.
+    """
+    from_registers = re.search(r"wgmma\.mma_async[^{;]*\{[^}]*\},\s*\{", ptx)
+    partial_wait = re.search(r"wgmma\.wait_group\.sync\.aligned [1-9]", ptx)
+    return bool(from_registers and partial_wait)

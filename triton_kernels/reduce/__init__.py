@@ -1,0 +1,1 @@
+"""Multiplying and summing without tensor cores, which can run any step."""

@@ -1,0 +1,1 @@
+"""Copies with their axes permuted, and casts."""
