@@ -40,10 +40,9 @@ def einsum_of_tensors(
             raise EinsumError(
                 "the torch.func transforms are not supported; use torch.autograd, or a batch label"
             )
-        if forward_ad._current_level >= 0 and any(map(_has_tangent, operands)):
-            return _with_tangent(equation, operands, out, dtype, settings)
-        # A tracer sees only what goes through an operator.
-        plain = not (torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
+        # A tracer sees only what goes through an operator, and a tangent needs `_WithTangents`.
+        traced = torch._C._len_torch_dispatch_stack() or torch._C._is_tracing()
+        plain = not traced and forward_ad._current_level < 0
     for x in operands:
         device = x.device if isinstance(x, torch.Tensor) else None
         if device is None or (place is not None and device != place):
@@ -58,7 +57,7 @@ def einsum_of_tensors(
     if plain and kind:  # torch's dispatcher would cost more than the launch
         result = _compute(equation, operands, dtype, settings, (), (), place)
     else:
-        result = _operator(equation, list(operands), dtype, "|".join(settings), [], [])
+        result = _differentiable(equation, list(operands), dtype, "|".join(settings), [], [])
     if out is None:
         return result
     if not isinstance(out, torch.Tensor) or out.shape != result.shape:
@@ -66,23 +65,6 @@ def einsum_of_tensors(
     if not torch.can_cast(result.dtype, out.dtype):
         raise EinsumError(f"cannot cast the {result.dtype} result to out, which is {out.dtype}")
     return out.copy_(result)
-
-
-def _has_tangent(operand: Any) -> bool:
-    return isinstance(operand, torch.Tensor) and forward_ad.unpack_dual(operand).tangent is not None
-
-
-def _with_tangent(equation: str, operands: Sequence[Any], out: Any, dtype: Any, settings: Settings) -> Any:
-    """Forward mode. An einsum is linear in each operand."""
-    primals, tangents = zip(*map(forward_ad.unpack_dual, _on_one_device(operands)))
-    result = einsum_of_tensors(equation, primals, None, dtype, settings)
-    terms = [
-        einsum_of_tensors(equation, [*primals[:i], x, *primals[i + 1 :]], None, result.dtype, settings)
-        for i, x in enumerate(tangents)
-        if x is not None
-    ]
-    dual = forward_ad.make_dual(result, sum(terms[1:], terms[0]))
-    return dual if out is None else out.copy_(dual)
 
 
 def from_foreign(array: Any) -> torch.Tensor:
@@ -237,17 +219,62 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
     ctx.save_for_backward(*(None if wanted == [i] else x for i, x in enumerate(tensors)))
 
 
-def _backward(ctx: Any, cotangent: torch.Tensor) -> tuple[Any, ...]:
+def _gradients(ctx: Any, cotangent: torch.Tensor, needed: Sequence[bool]) -> list[torch.Tensor | None]:
     tensors, gradients = list(ctx.saved_tensors), []
-    for i, ((shape, dtype), needed) in enumerate(zip(ctx.operands, ctx.needs_input_grad[1])):
+    for i, (shape, dtype) in enumerate(ctx.operands):
         found = None
-        if needed:
+        if needed[i]:
             others = [*tensors[:i], cotangent, *tensors[i + 1 :]]
-            found = _operator(ctx.equation, others, ctx.dtype, ctx.settings, [*ctx.exchanged, i], shape)
+            found = _differentiable(ctx.equation, others, ctx.dtype, ctx.settings, [*ctx.exchanged, i], shape)
             found = (found if dtype.is_complex else found.real).to(dtype)
         gradients.append(found)
+    return gradients
+
+
+def _backward(ctx: Any, cotangent: torch.Tensor) -> tuple[Any, ...]:
+    gradients = _gradients(ctx, cotangent, ctx.needs_input_grad[1])
     # torch reads an empty list as one of tensors, and any other list of integers as a single value.
     return None, gradients, None, None, *(None if x else [] for x in (ctx.exchanged, ctx.shape))
 
 
 _operator.register_autograd(_backward, setup_context=_remember)
+
+
+class _WithTangents(torch.autograd.Function):
+    """The operator in forward mode, for which an operator has no rule. Its saved operands keep their
+    tangents, so a backward pass carries those on: that is a Hessian-vector product."""
+
+    @staticmethod
+    def forward(ctx: Any, equation: str, others: tuple[Any, ...], *tensors: torch.Tensor) -> torch.Tensor:
+        """`others` has the operator's arguments after the tensors."""
+        result: torch.Tensor = _operator(equation, list(tensors), *others)
+        _remember(ctx, (equation, tensors, *others), result)
+        ctx.save_for_forward(*tensors)
+        ctx.set_materialize_grads(False)  # a tangent of zeros would turn an inf into NaN
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
+        (cotangent,) = cotangents
+        needed = [wanted and cotangent is not None for wanted in ctx.needs_input_grad[2:]]
+        return None, None, *_gradients(ctx, cotangent, needed)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        """An einsum is linear in each operand."""
+        primals = [forward_ad.unpack_dual(x).primal for x in ctx.saved_tensors]
+        others = ctx.dtype, ctx.settings, ctx.exchanged, ctx.shape
+        terms = [
+            _operator(ctx.equation, [*primals[:i], tangent, *primals[i + 1 :]], *others)
+            for i, tangent in enumerate(tangents[2:])
+            if tangent is not None
+        ]
+        return sum(terms[1:], terms[0])
+
+
+def _differentiable(equation: str, tensors: list[torch.Tensor], *others: Any) -> Any:
+    """The operator, with its arguments, in whichever modes of differentiation are at work."""
+    in_forward_mode = not torch.compiler.is_compiling() and forward_ad._current_level >= 0
+    if in_forward_mode and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+        return _WithTangents.apply(equation, others, *tensors)  # type: ignore[no-untyped-call]
+    return _operator(equation, tensors, *others)

@@ -1,6 +1,7 @@
 import io
 import os
 import pty
+import re
 import resource
 import signal
 import stat
@@ -252,11 +253,11 @@ def test_words_from_a_file_and_operands_from_an_archive(shell):
 
 
 def test_verbose_shows_each_phase(shell, arrays):
-    said = shell(*PRODUCT, "-v").stderr
-    assert all(
-        f"{phase} " in said.splitlines()[-1]
-        for phase in ("start", "plan", "compile", "read", "kernels", "write")
-    )
+    """A phase that nothing times stays at 0."""
+    said = shell(*PRODUCT, "-v").stderr.splitlines()[-1]
+    times = dict(re.findall(r"(\w+) ([\d.]+) [mu]?s", said))
+    assert list(times) == ["start", "plan", "compile", "read", "kernels", "write"]
+    assert all(float(time) > 0 for time in times.values()), said
 
 
 def test_help_and_version(shell):

@@ -55,6 +55,26 @@ def test_inf_stays_on_a_diagonal():
     assert torch.equal(x.grad, torch.diag(torch.full((3,), torch.inf)).double())
 
 
+@pytest.mark.parametrize("dtype", ["float64", "complex128"])
+@pytest.mark.parametrize(
+    ("equation", "shapes"), [("i,ij,j->", [(2,), (2, 3), (3,)]), ("iij,jk->ki", [(2, 2, 3), (3, 2)])]
+)
+def test_a_tangent_goes_through_the_backward_pass(equation, shapes, dtype):
+    tensors = leaves(shapes, dtype)
+    assert torch.autograd.gradgradcheck(
+        lambda *xs: einsum(equation, xs[0].conj(), *xs[1:]), tensors, check_fwd_over_rev=True
+    )
+
+
+def test_a_tangent_that_only_the_cotangent_has():
+    (x,), forward_ad = leaves([(3,)]), torch.autograd.forward_ad
+    square = einsum("i,i->i", x, x)
+    with forward_ad.dual_level():
+        cotangent = forward_ad.make_dual(torch.ones_like(x), torch.full_like(x, 5))
+        (slope,) = torch.autograd.grad(square, x, cotangent)
+        torch.testing.assert_close(forward_ad.unpack_dual(slope).tangent, 10 * x)
+
+
 def test_autocast():
     a, b = leaves([(8, 16), (16, 4)], "float32")
     with torch.autocast("cpu"):
