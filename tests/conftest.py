@@ -13,6 +13,16 @@ if "GPUSIM_FOLDER" in os.environ:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
+_SLOW_FIXTURES = {"cluster", "gpu", "gpu_shell", "simulated", "simulator"}
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        interpreted = "interpret" in item.name or "kernels/test_conformance" in item.nodeid
+        if interpreted or _SLOW_FIXTURES & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session")
 def run_folder(tmp_path_factory):
     """A temporary folder that all xdist workers share."""

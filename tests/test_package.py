@@ -14,6 +14,7 @@ from .support import EINSUM, ROOT, Shell
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
+@pytest.mark.slow
 def test_the_wheel_installs_one_name_and_runs(tmp_path):
     source = tmp_path / "source"
     shutil.copytree(
@@ -41,6 +42,7 @@ def blocks_of(page, language):
 @pytest.mark.parametrize(
     "page", [x for x in PAGES if blocks_of(x, "(?:bash|python)")], ids=lambda page: page.name
 )
+@pytest.mark.slow
 def test_examples_run_as_pasted(page, tmp_path):
     """Blocks marked `bash` and `python`. Those marked `sh` install something or need other machines."""
     command = tmp_path / "bin/einsum"

@@ -4,11 +4,14 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import pytest
 from click.testing import CliRunner
 
 from benchmarks import report
 from benchmarks.hardware.parts import PARTS
 from benchmarks.hardware.results import Results
+
+pytestmark = pytest.mark.slow
 
 PRETEND = Path(__file__).with_name("pretend")
 UNITS = [

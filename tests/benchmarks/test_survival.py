@@ -10,6 +10,8 @@ import pytest
 
 from benchmarks.hardware.results import Results
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def planted(tmp_path, hardware, modules):

@@ -7,6 +7,8 @@ import pytest
 
 from ..support import Shell, samples
 
+pytestmark = pytest.mark.slow
+
 # Of a repeated label's strides only the last counts, so a trace sums the first row.
 STRIDES_DO_NOT_ADD_UP = """
 import inspect, textwrap

@@ -44,6 +44,7 @@ def on_a_terminal(shell, stream, *arguments, **options):
     return shown.decode()
 
 
+@pytest.mark.slow
 def test_all_cases_from_files(shell):
     assert_cases_in_batch(shell, CASES, "--device", "cpu")
 

@@ -8,6 +8,8 @@ import torch
 
 from ..support import assert_einsum, samples
 
+pytestmark = pytest.mark.slow
+
 CHAIN = "ab,bc,cd->ad", "1000x50", "50x1000", "1000x20"
 PNG = b"\x89PNG"
 

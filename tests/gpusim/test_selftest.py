@@ -6,6 +6,8 @@ import pytest
 
 from .shell import RUN
 
+pytestmark = pytest.mark.slow
+
 
 # sm_86 runs the instructions of sm_80.
 @pytest.mark.parametrize("gpu", ["sm_80", "sm_90"])

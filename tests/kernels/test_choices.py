@@ -13,6 +13,7 @@ from .strict import StrictDevice
 
 PLANES = Choice("planes", Tile(64, 64, 64, 4), 1, "split3", pack=(True, True))
 TMA = Choice("tma", Tile(128, 128, 64, 4, 3))
+LANES = Choice("lanes", Tile(8, 2, 64, 1))
 SPLIT_SUM = Choice("multiply_sum", Tile(4, 1, 8, 1), 5)
 
 
@@ -31,6 +32,7 @@ def test_matmul_with_any_packing_split_and_swap(seed):
         ("planes", PLANES, "ik,kj->ji", [(70, 90), (90, 40)], "complex64"),
         ("tma", TMA, "ik,kj->ij", [(136, 72), (72, 200)], "bfloat16"),
         ("multiply_sum", SPLIT_SUM, "ijk,kj->i", [(3, 17, 16), (16, 17)], "float16"),
+        ("lanes", LANES, "iox,bix->box", [(32, 8, 40), (2, 32, 40)], "float32"),
         ("apply", None, "ji,ai->aj", [(2, 2), (300, 2)], "complex64"),
         ("transpose", None, "abc->cab", [(70, 3, 45)], "bfloat16"),
     ],
@@ -38,4 +40,4 @@ def test_matmul_with_any_packing_split_and_swap(seed):
 def test_other_kernels(kernel, choice, equation, shapes, dtype):
     device, arrays = StrictDevice(pick=choice and partial(for_products, choice)), samples(shapes, dtype)
     assert_einsum(run_on(device, equation, arrays), equation, arrays)
-    assert any(launch.kernel == f"{kernel}.{kernel}" for launch in device.launched)
+    assert any(launch.kernel.endswith(f"kernel.{kernel}") for launch in device.launched)

@@ -15,6 +15,8 @@ from triton_einsum.triton_kernels.lowering import candidates, choose, schedule
 from ..support import steps_of, suite
 from .sass import Listing
 
+pytestmark = pytest.mark.slow
+
 SQUARE = "ij,jk->ik", [(4096, 4096)] * 2
 WIDE_LOAD, WIDE_STORE, ASYNC_LOAD = r"LDG\.E\.128", r"STG\.E\.128", r"LDGSTS\.E\S*\.128"
 MMA = {"sm_80": "HMMA", "sm_86": "HMMA", "sm_90": "HGMMA"}
@@ -42,7 +44,7 @@ FAMILIES = {
     ),
     "batch-last complex": (
         "bix,iox->box",
-        [(256, 256, 256), (256, 256, 256)],
+        [(48, 192, 1024), (192, 128, 1024)],
         "complex64",
         "matmul",
         ["{mma}", ASYNC_LOAD],

@@ -10,6 +10,8 @@ from triton_einsum.triton_kernels.lowering import candidates, choose, schedule
 from ..support import steps_of
 from .sass import Listing
 
+pytestmark = pytest.mark.slow
+
 HOPPER = H100._replace(triton=triton_release())
 PRODUCT, SQUARES = "ij,jk->ik", [(1024, 1024)] * 2
 NO_SCRATCH = 0  # so that nothing can be packed

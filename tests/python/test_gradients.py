@@ -34,6 +34,7 @@ def test_random_einsum(seed):
 
 
 @pytest.mark.parametrize("seed", range(100, 106))
+@pytest.mark.slow
 def test_random_einsum_through_the_kernels(seed):
     check_random_einsum(seed, device="interpret")
 
@@ -125,6 +126,7 @@ def test_autocast_compiles_in_one_graph():
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.slow
 def test_compile_in_one_graph_with_dynamic_shapes(backend):
     def loss(function, a, b):
         return function("iij,jk->ki", a, b).sin().sum()
