@@ -4,12 +4,14 @@ from typing import NamedTuple
 
 
 class Binary(NamedTuple):
-    name: str
-    cubin: bytes
+    """What `jit/worker.py` makes of a `Launch`, for one compute capability."""
+
+    name: str  # of the entry point, such as "matmul_float16_128x256x64"
+    cubin: bytes  # the machine code, as the driver loads it
     parameters: tuple[int, ...]  # the bytes of each, read from the PTX: ours, then Triton's own
-    shared_bytes: int
+    shared_bytes: int  # for each block
     global_scratch: int  # bytes for each block, passed in Triton's first own parameter
-    registers: int
-    spill_bytes: int
+    registers: int  # for each thread
+    spill_bytes: int  # of each thread's stack, where what does not fit in its registers goes
     ptx: str = ""  # these two only on request
     sass: str = ""

@@ -1,5 +1,6 @@
 """How one step runs: the decisions between a `Contraction` and its launches."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from ..planner.steps.contraction import Contraction
@@ -9,44 +10,77 @@ from .gpu import Gpu
 class Demand(NamedTuple):
     """What a choice is made for."""
 
-    contraction: Contraction
+    contraction: Contraction  # the step
     gpu: Gpu
-    precision: str  # "fast" allows TF32
+    precision: str  # "full", or "fast", which allows TF32
     scratch: int  # the most bytes that the step may use beside its tensors
     tuning: bool  # whether the runners-up are wanted too, to be timed
 
 
 class Tile(NamedTuple):
-    """Rows, columns and depth in a product, where `lanes` has a run of the batch for the depth; outputs, 1
-    and terms in a sum; y, x and z in a transpose."""
+    """What one block of threads works on at a time.
+
+    With `Tile(128, 64, 32, warps=4, stages=3)`, a matmul's block of 4 warps makes 128 x 64 outputs. It adds
+    32 terms to each in every step of its loop, and has the operands of 3 steps in flight.
+
+        kernel         m               n               k
+        matmul, apply  rows            columns         terms
+        lanes          rows            columns         indices of the batch
+        multiply_sum   outputs         1               terms
+        transpose      the side y      the side x      the side z (see `transpose.axes.Axes`)
+    """
 
     m: int
     n: int
     k: int
-    warps: int
-    stages: int = 1
+    warps: int  # of 32 threads each
+    stages: int = 1  # Triton's `num_stages`; 1 is no pipeline
 
 
 class Choice(NamedTuple):
+    """Every decision about a step. With the step and the GPU, it determines the launches.
+
+    `Choice("matmul", Tile(128, 128, 64, 8, 3), splits=29, method="split3", pack=(False, True))` is three
+    launches: one packs the columns' operand, one makes 29 partial products, and one adds those up.
+    It prints as `128x128x64, split3, split 29, pack b`.
+    """
+
     kernel: str  # transpose, multiply_sum, apply, or one of the matmuls: matmul, planes, tma, lanes
     tile: Tile
-    shares: int = 1  # into how many the sum is split
-    method: str = ""  # how a matmul multiplies: native, ieee, tf32 or split3
+    splits: int = 1  # how many blocks each take a part of one tile's sum ("split-K")
+    method: str = ""  # how a matmul multiplies: native, or for float32 ieee, tf32 or split3
     swap: bool = False  # whether the second operand gives the rows
     pack: tuple[bool, bool] = (False, False)  # whether the rows' and the columns' operands are rewritten
     relay: bool = False  # whether the product is written batch-first, then transposed
     rounds: int = 1  # in how many parts the batch is done, so that they can share their scratch
 
     def __str__(self) -> str:
+        """The `tile` that `einsum plan` and `einsum profile` print."""
         tile = self.tile
-        sizes = (tile.m, tile.k) if self.kernel == "multiply_sum" else tile[:3]
-        packed = "".join(name for name, pack in zip("ab", self.pack) if pack)
-        notes = [
-            "x".join(map(str, sizes)),
-            self.kernel if self.kernel in ("planes", "tma", "lanes") else self.method.removeprefix("native"),
-            f"split {self.shares}" * (self.shares > 1),
-            f"pack {packed}" * bool(packed),
-            "relay" * self.relay,
-            f"{self.rounds} rounds" * (self.rounds > 1),
-        ]
-        return ", ".join(filter(None, notes))
+        sides = (tile.m, tile.k) if self.kernel == "multiply_sum" else (tile.m, tile.n, tile.k)
+        notes = ["x".join(map(str, sides))]
+        if self.kernel in ("planes", "tma", "lanes"):
+            notes.append(self.kernel)
+        elif self.method not in ("", "native"):
+            notes.append(self.method)
+        if self.splits > 1:
+            notes.append(f"split {self.splits}")
+        if any(self.pack):
+            notes.append("pack " + "".join(name for name, packed in zip("ab", self.pack) if packed))
+        if self.relay:
+            notes.append("relay")
+        if self.rounds > 1:
+            notes.append(f"{self.rounds} rounds")
+        return ", ".join(notes)
+
+
+class Timed(NamedTuple):
+    """A choice with its estimated time."""
+
+    seconds: float  # infinite for a choice that only tuning can judge
+    choice: Choice
+
+
+def by_time(timed: Iterable[Timed]) -> list[Timed]:
+    """The fastest first. Ties keep their order."""
+    return sorted(timed, key=lambda x: x.seconds)

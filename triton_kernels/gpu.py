@@ -2,13 +2,21 @@
 
 from typing import NamedTuple
 
+# The same on every GPU that is supported.
+WARP = 32  # threads that run in step
+SECTOR_BYTES = 32  # the least that moves between memory and a cache
+LINE_BYTES = 128  # a cache line: four sectors
+LEAST_DOT_SIDE = 16  # of a tile that `tl.dot` multiplies
+
 
 class Gpu(NamedTuple):
-    name: str
+    """A real device, or one of `DESCRIBED` below."""
+
+    name: str  # the model, for which tuned choices are saved
     capability: int  # 90 for sm_90
-    multiprocessors: int
+    multiprocessors: int  # each runs blocks of its own
     shared_bytes: int  # the most that one block may opt in to
-    triton: tuple[int, int] = (3, 6)
+    triton: tuple[int, int] = (3, 6)  # the release that compiles for it
 
     @property
     def fast_tf32(self) -> bool:
@@ -17,6 +25,7 @@ class Gpu(NamedTuple):
 
     @property
     def float64_dot(self) -> bool:
+        """Whether a float64 `tl.dot` compiles. For Blackwell, that needs Triton 3.8."""
         return self.capability < 100 or self.triton >= (3, 8)
 
     @property
@@ -26,10 +35,11 @@ class Gpu(NamedTuple):
 
     @property
     def tma(self) -> bool:
+        """Whether it has the tensor memory accelerator, which copies whole tiles: from Hopper on."""
         return self.capability >= 90
 
 
-OLDEST_CAPABILITY = 80
+OLDEST_CAPABILITY = 80  # Ampere, the first with TF32, bfloat16 and asynchronous copies
 H100 = Gpu("H100", 90, 132, 227 << 10)
 
 # For compiling and planning with no device at hand.

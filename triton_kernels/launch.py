@@ -15,72 +15,105 @@ from typing import Any, NamedTuple
 
 @dataclass(frozen=True, slots=True)
 class Pointer:
+    """An address that is known only at run time: `Pointer(1, 0, "*fp32", 16)` is the start of the step's
+    second tensor, which holds float32 and is aligned to 16 bytes."""
+
     slot: int  # which buffer: the contraction's tensors, then the schedule's scratch
     offset: int  # in bytes
-    type: str
-    multiple: int  # of the address
+    type: str  # as in a Triton signature
+    multiple: int  # a power of two that divides the address
 
 
 @dataclass(frozen=True, slots=True)
 class Variable:
+    """An integer passed at run time: `Variable(200, "i32", 4)` compiles as any multiple of 4."""
+
     value: int
-    type: str
+    type: str  # as in a Triton signature
     multiple: int  # a power of two that divides the value, from which Triton proves wide loads
 
 
 @dataclass(frozen=True, slots=True)
 class Type:
-    """A Triton dtype, by name."""
+    """A Triton dtype, by name, such as `Type("fp32")` or `Type("int64")`."""
 
     name: str
 
 
 def variable(value: int, multiple: int = 1) -> Variable:
+    """In the narrowest type that holds the value."""
     return Variable(value, "i32" if -(2**31) <= value < 2**31 else "i64", multiple)
 
 
 class Mode(NamedTuple):
-    """A digit of a flat index. A constant extent needs no magic number, and the slowest digit has an
-    extent only where its axis is clamped."""
+    """One digit of a flat index, as a kernel decodes it.
 
-    stride: Variable | int
-    extent: Variable | int = 0
-    magic: Variable | int = 0  # index // extent == index * magic >> shift
+    `Mode(stride=1, extent=6)` takes `index % 6` steps of 1, and leaves `index // 6` to the next digit.
+    """
+
+    stride: Variable | int  # in scalars
+    extent: Variable | int = 0  # the slowest digit takes what is left, and has one only if it is clamped
+    magic: Variable | int = 0  # with `shift`: index // extent == index * magic >> shift
     shift: Variable | int = 0
-    constant: bool = True
+    constant: bool = True  # whether the extent is compiled in, and so needs no magic number
 
 
 class Axis(NamedTuple):
+    """One flat index of a view, such as a matmul's rows.
+
+    With the modes `(Mode(1, 6), Mode(600))`, index 20 has the digits 2 and 3, and so lies 2 * 1 + 3 * 600
+    scalars into the tensor.
+    """
+
     modes: tuple[Mode, ...]  # fastest first
-    size: Variable | int
+    size: Variable | int  # the first index past the end, or 0 where no mask needs it
     masked: bool  # whether what lies past the end is loaded as 0, and not stored
     used: bool = True  # if not, what is loaded is smaller than the tile, and broadcasts
     clamped: bool = False  # whether loads past the end repeat earlier elements, which needs no mask
 
 
 class View(NamedTuple):
-    """A tensor addressed by a few flat indices.
+    """A tensor as a kernel addresses it: by a few flat indices, whose offsets add up.
 
-    `signs` and `crossed` act on the lowest bits i and j of the last two indices. An element is negated
-    where bit 2i + j of `signs` is set, and a crossed view reads the half i ^ j of a complex number.
-    Between them they conjugate, and spread a complex number over a real 2 x 2 block.
+    A matmul sees the first operand of `aib,ij->abj` through three axes: a batch of size 1, rows with the
+    modes b and a, and terms with the mode i.
+
+    `signs` and `crossed` act on the lowest bits i and j of the last two indices. Between them they
+    conjugate, and spread a complex number over a real 2 x 2 block: `product.py` shows how.
     """
 
-    pointer: Pointer
-    axes: tuple[Axis, ...]
+    pointer: Pointer  # to the element whose indices are all 0
+    axes: tuple[Axis, ...]  # one for each index
     flipped: bool = False  # whether to move the tile through memory transposed
-    signs: int = 0
-    crossed: bool = False
+    signs: int = 0  # a mask made of `sign_bit(i, j)`, for the elements that are negated
+    crossed: bool = False  # whether an element is the half i ^ j of a complex number
+
+
+def sign_bit(i: int, j: int) -> int:
+    """The bit of `View.signs` that negates the elements whose last two indices end in the bits i and j."""
+    return 1 << (2 * i + j)
+
+
+# Each conjugates, if that index runs over the halves of a complex number.
+NEGATE_ODD_COLUMNS = sign_bit(0, 1) | sign_bit(1, 1)  # the last index
+NEGATE_ODD_ROWS = sign_bit(1, 0) | sign_bit(1, 1)  # the one before it
 
 
 class Launch(NamedTuple):
-    kernel: str  # the Triton function, from this package down: "gate.kernel.apply"
+    """One call of a kernel.
+
+    A float32 transpose of 4096 x 4096 is the kernel "transpose.kernel.transpose", under the name
+    "transpose_float32_64x64x1", on a grid of (4096, 1) blocks of 8 warps. Its arguments start with a `View`
+    of the source, one of the target, and the kernel's own `Tiling`.
+    """
+
+    kernel: str  # the Triton function, from this package down
     name: str  # what a profiler shows
-    grid: tuple[int, int]
-    arguments: tuple[Any, ...]
-    warps: int
+    grid: tuple[int, int]  # blocks; CUDA stops the second axis at 65,535, so all that is long is on the first
+    arguments: tuple[Any, ...]  # one for each of the function's parameters
+    warps: int  # in a block
     stages: int = 1  # at most: fewer if the kernel would otherwise pass `shared_bytes`
-    shared_bytes: int = 48 << 10
+    shared_bytes: int = 48 << 10  # that a block may use; the default is what CUDA gives with no opt-in
     registers: int | None = None  # that ptxas may use; left to itself, it may spill to fit one more block
 
     def parameters(self) -> list[Pointer | Variable]:
@@ -101,11 +134,12 @@ class Launch(NamedTuple):
 class Schedule(NamedTuple):
     """The launches of one step."""
 
-    launches: tuple[Launch, ...]
+    launches: tuple[Launch, ...]  # in the order in which they must run
     scratch: tuple[int, ...]  # the bytes of each buffer that they need beside the step's tensors
 
 
 def leaves(value: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:
+    """What nested tuples hold, each with its path: `(a, (b,))` gives `((0,), a)` and `((1, 0), b)`."""
     if isinstance(value, tuple):
         for i, item in enumerate(value):
             yield from leaves(item, (*path, i))
@@ -114,6 +148,7 @@ def leaves(value: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, 
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    """The same nested tuples, named ones too, with `function` applied to what they hold."""
     if not isinstance(value, tuple):
         return function(value)
     items = [map_leaves(function, item) for item in value]

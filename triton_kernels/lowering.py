@@ -4,15 +4,16 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ..planner.steps.contraction import Contraction
+from .builder import Builder
 from .choice import Choice, Demand
 from .gate import launches as gate
 from .gpu import Gpu
-from .launch import Schedule
+from .launch import Launch, Schedule
 from .matmul import family as matmul
+from .reduce import choice as reduce_choice
 from .reduce import launches as reduce
-from .rounds import parts_of, shifted
+from .rounds import rounds_of, shifted
 from .transpose import launches as transpose
-from .views import Builder
 
 
 class Family(NamedTuple):
@@ -30,7 +31,7 @@ SPECIALISTS = (
     Family("apply", ("apply",), gate.choices, gate.lower),
     Family("matmul", ("matmul", "planes", "tma", "lanes"), matmul.choices, matmul.lower),
 )
-GENERALIST = Family("multiply_sum", ("multiply_sum",), reduce.choices, reduce.lower)
+GENERALIST = Family("multiply_sum", ("multiply_sum",), reduce_choice.choices, reduce.lower)
 FAMILIES = (*SPECIALISTS, GENERALIST)
 
 
@@ -47,19 +48,26 @@ def choose(contraction: Contraction, gpu: Gpu, precision: str, scratch: int) -> 
 def candidates(contraction: Contraction, gpu: Gpu, precision: str, scratch: int) -> list[Choice]:
     """The ways that are worth timing, the default first."""
     demand = Demand(contraction, gpu, precision, scratch, tuning=True)
-    found = [choice for family in SPECIALISTS for choice in family.choices(demand)] or GENERALIST.choices(
-        demand
-    )
-    return list(dict.fromkeys([choose(contraction, gpu, precision, scratch), *found]))
+    found = [choice for family in SPECIALISTS for choice in family.choices(demand)]
+    if not found:
+        found = GENERALIST.choices(demand)
+    default = choose(contraction, gpu, precision, scratch)
+    return list(dict.fromkeys([default, *found]))
 
 
 def schedule(contraction: Contraction, choice: Choice, gpu: Gpu) -> Schedule:
+    """The launches that carry out a choice."""
     if choice.rounds > 1:
-        parts = parts_of(contraction, choice.rounds)
-        each = [(schedule(part, choice._replace(rounds=1), gpu), offsets) for part, offsets in parts]
-        launches = tuple(shifted(launch, offsets) for x, offsets in each for launch in x.launches)
-        first, _ = each[0]  # no later part is larger
-        return Schedule(launches, first.scratch)
+        return _in_rounds(contraction, choice, gpu)
     builder = Builder(contraction)
     family_of(choice).lower(builder, contraction, choice, gpu)
     return builder.schedule()
+
+
+def _in_rounds(contraction: Contraction, choice: Choice, gpu: Gpu) -> Schedule:
+    rounds = rounds_of(contraction, choice.rounds)
+    schedules = [schedule(x.contraction, choice._replace(rounds=1), gpu) for x in rounds]
+    launches: list[Launch] = []
+    for part, scheduled in zip(rounds, schedules):
+        launches += [shifted(launch, part.offsets) for launch in scheduled.launches]
+    return Schedule(tuple(launches), schedules[0].scratch)  # no later round is larger

@@ -1,102 +1,136 @@
 """A pairwise step as a product of real matrices.
 
-Complex numbers need no kernel of their own. The larger operand is read as real, with one more summed
-mode of extent 2. The smaller is read as 2 x 2 blocks, in which conjugating either operand is a sign.
+Complex numbers need no kernel of their own. The larger operand is read as real, with PAIR as one more summed
+mode. The smaller is read as 2 x 2 blocks, whose rows are PAIR_OUT and whose columns are PAIR:
+
+    (a + bi)(x + yi)  is  | a  -b | | x |
+                          | b   a | | y |
+
+No block is stored. A `crossed` view finds a or b in each place, and its `signs` negate. Conjugating either
+operand only changes the signs.
 """
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from ..planner.dtypes import is_complex
 from ..planner.steps.contraction import Contraction
-from .launch import View
-from .views import NEGATE_ODD_ROWS, PAIR, PAIR_OUT, Builder, Tensor, scalars, size_of
+from .builder import Builder
+from .launch import NEGATE_ODD_COLUMNS, NEGATE_ODD_ROWS, View, sign_bit
+from .modes import PAIR, PAIR_OUT, Tensor, scalars
+
+_OFF_DIAGONAL = sign_bit(0, 1) | sign_bit(1, 0)  # where a block has b
 
 
 class Side(NamedTuple):
-    """One of the two operands."""
+    """One of a product's two operands.
+
+    In `bki,bk,bkj->bij`, the first side has the tensor `bki`, the free mode i, and `bk` as a factor.
+    """
 
     tensor: Tensor
     free: tuple[int, ...]  # its modes that the output shares and the other operand lacks
     factors: tuple[Tensor, ...] = ()  # what multiplies it as it is loaded
     signs: int = 0  # as in `View`, with the free index first
-    crossed: bool = False
+    crossed: bool = False  # whether it is read as 2 x 2 blocks
 
     @property
     def is_plain(self) -> bool:
+        """Whether its scalars are used as they are stored."""
         return not (self.signs or self.crossed)
 
     def is_computed(self, compute: str, packed: bool) -> bool:
-        """Whether a tile is cast, signed, crossed or scaled as it loads. Packing does all but the last."""
-        return bool(self.factors) or not (packed or (self.is_plain and self.tensor.dtype == compute))
+        """Whether a tile is cast, signed, crossed or scaled as it loads."""
+        if self.factors:
+            return True
+        if packed:  # packing does all but the scaling
+            return False
+        return not self.is_plain or self.tensor.dtype != compute
 
     @property
     def addressed(self) -> Tensor:
-        """A crossed view picks a number's half itself, so PAIR adds nothing to the address."""
-        strides = {mode: s for mode, s in self.tensor.strides.items() if mode != PAIR}
-        return self.tensor._replace(strides=strides) if self.crossed else self.tensor
+        """The tensor to make a view of. A crossed view picks a number's half itself, so it has no PAIR."""
+        if not self.crossed:
+            return self.tensor
+        strides = {mode: stride for mode, stride in self.tensor.strides.items() if mode != PAIR}
+        return self.tensor._replace(strides=strides)
 
-    def twisted(self, view: View, summed_first: bool) -> View:
-        signs = self.signs
-        if summed_first:
-            signs = signs & 0b1001 | (signs & 0b0010) << 1 | (signs & 0b0100) >> 1
+    def stored_modes(self, modes: Iterable[int]) -> list[int]:
+        """Without PAIR_OUT for a crossed side, whose memory has one number for both rows of a block."""
+        return [mode for mode in modes if not (self.crossed and mode == PAIR_OUT)]
+
+    def with_signs(self, view: View, summed_first: bool) -> View:
+        """A view of `addressed`, signed and crossed. `summed_first` says that it is K x N, not M x K."""
+        signs = _transposed(self.signs) if summed_first else self.signs
         return view._replace(signs=signs, crossed=self.crossed)
 
 
 class Factor(NamedTuple):
-    """What multiplies the output as it is stored."""
+    """What multiplies the output as it is stored, such as `k` in `ij,jk,k->ik`."""
 
     tensor: Tensor
     conjugate: bool
 
 
 class Product(NamedTuple):
-    rows: Side
-    columns: Side
+    """`output[batch, m, n] = factors * the sum over k of rows[batch, m, k] * columns[batch, k, n]`.
+
+    Each index stands for a group of modes. In `bxyj,bjz->bxyz`, the batch is b, the rows' free modes are
+    x and y, the columns' is z, and j is summed.
+    """
+
+    rows: Side  # the left operand
+    columns: Side  # the right one
     output: Tensor
-    factors: tuple[Factor, ...]
-    batch: tuple[int, ...]
-    summed: tuple[int, ...]
-    compute: str
+    factors: tuple[Factor, ...]  # those with no summed mode; the others belong to a side
+    batch: tuple[int, ...]  # modes of all three tensors
+    summed: tuple[int, ...]  # modes that the output lacks
+    compute: str  # the real type that is multiplied
+
+    @property
+    def has_factors(self) -> bool:
+        return bool(self.factors or self.rows.factors or self.columns.factors)
 
     def swapped(self) -> "Product":
+        """The same work, with the other operand on the left."""
         return self._replace(rows=self.columns, columns=self.rows)
 
     def sizes(self, builder: Builder) -> tuple[int, ...]:
-        """Batch, M, N and K."""
+        """Batch, M, N and K, counted in reals."""
         groups = self.batch, self.rows.free, self.columns.free, self.summed
-        return tuple(size_of(builder.order(modes)) for modes in groups)
+        return tuple(builder.size(modes) for modes in groups)
 
 
 def product_of(contraction: Contraction) -> Product | None:
     """None where the step has no two operands, or its factors or dtypes have no place in a product."""
     operands, output = contraction.operands, contraction.output
-    paired = [is_complex(x.dtype) for x in operands[:2]]
-    if len(operands) < 2 or contraction.addend or is_complex(output.dtype) != any(paired):
+    complexes = [i for i, operand in enumerate(operands[:2]) if is_complex(operand.dtype)]
+    if len(operands) < 2 or contraction.addend or is_complex(output.dtype) != bool(complexes):
         return None
     batch, left, right, summed = contraction.groups
     sides = [Side(scalars(operands[0], 0), left), Side(scalars(operands[1], 1), right)]
-    if all(paired):
-        small = int(contraction.bytes_of(operands[1]) <= contraction.bytes_of(operands[0]))
-        # Row d of a block gives half d of the result: (re, -im) and (im, re).
-        signs = 0b0010 ^ 0b0110 * operands[small].conjugate ^ 0b1010 * operands[1 - small].conjugate
+    if len(complexes) == 2:
+        small = 1 if contraction.bytes_of(operands[1]) <= contraction.bytes_of(operands[0]) else 0
+        signs = _block_signs(operands[small].conjugate, operands[1 - small].conjugate)
         sides[small] = sides[small]._replace(free=(PAIR_OUT, *sides[small].free), signs=signs, crossed=True)
         summed = (PAIR, *summed)
-    elif any(paired):  # against a real operand, the halves are one more free mode
-        i = paired.index(True)
-        free, signs = (PAIR_OUT, *sides[i].free), NEGATE_ODD_ROWS * operands[i].conjugate
-        sides[i] = Side(scalars(operands[i], i, PAIR_OUT), free, signs=signs)
+    elif complexes:  # against a real operand, the halves are one more free mode
+        (i,) = complexes
+        signs = NEGATE_ODD_ROWS if operands[i].conjugate else 0
+        sides[i] = Side(scalars(operands[i], i, PAIR_OUT), (PAIR_OUT, *sides[i].free), signs=signs)
 
     on_output = []
     for slot, operand in enumerate(operands[2:], 2):
         factor = scalars(operand, slot, PAIR_OUT)
-        if not set(factor.strides) & set(summed):
+        if set(factor.strides).isdisjoint(summed):
             on_output.append(Factor(factor, operand.conjugate))
             continue
-        fits = [i for i in (0, 1) if not set(factor.strides) & set(sides[1 - i].free)]
-        if not fits or any(paired):
+        # It must multiply before the sum, and so join a side whose tiles have all of its modes.
+        hosts = [i for i in (0, 1) if set(factor.strides).isdisjoint(sides[1 - i].free)]
+        if not hosts or complexes:
             return None
-        i = min(fits, key=lambda i: contraction.bytes_of(operands[i]))
-        sides[i] = sides[i]._replace(factors=(*sides[i].factors, factor))
+        host = min(hosts, key=lambda i: contraction.bytes_of(operands[i]))
+        sides[host] = sides[host]._replace(factors=(*sides[host].factors, factor))
     target = scalars(output, len(operands), PAIR_OUT)
     return Product(sides[0], sides[1], target, tuple(on_output), batch, summed, contraction.compute)
 
@@ -106,6 +140,16 @@ def number_type(contraction: Contraction) -> str:
     return contraction.output.dtype if is_complex(contraction.output.dtype) else contraction.compute
 
 
-def pinned(modes: list[int]) -> list[int]:
-    """A half of a complex number is the lowest bit of its index."""
-    return sorted(modes, key=lambda mode: mode >= 0)
+def _block_signs(conjugate_own: bool, conjugate_other: bool) -> int:
+    """Which places of the block in this module's docstring are negated."""
+    signs = sign_bit(0, 1)  # the -b
+    if conjugate_own:  # b changes its sign
+        signs ^= _OFF_DIAGONAL
+    if conjugate_other:  # y does, and it meets the second column
+        signs ^= NEGATE_ODD_COLUMNS
+    return signs
+
+
+def _transposed(signs: int) -> int:
+    """The same signs for a view whose last two indices have changed places."""
+    return sum(sign_bit(j, i) for i in (0, 1) for j in (0, 1) if signs & sign_bit(i, j))

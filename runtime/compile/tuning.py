@@ -25,7 +25,9 @@ def tuned_folder() -> Path:
 
 
 def _as_json(choice: Choice) -> dict[str, object]:
-    return choice._asdict() | {"tile": list(choice.tile), "pack": list(choice.pack)}
+    fields = choice._asdict() | {"tile": list(choice.tile), "pack": list(choice.pack)}
+    fields["shares"] = fields.pop("splits")  # its name in the files of this VERSION
+    return fields
 
 
 class Winners:

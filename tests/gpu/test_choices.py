@@ -85,12 +85,12 @@ def test_apply(gpu, equation, shapes, dtypes):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "complex64", "float16", "int8", "bool"])
-@pytest.mark.parametrize(("shares", "terms"), [(1, 2), (5, 8)])
-def test_long_sums_chained_and_split(gpu, dtype, shares, terms):
-    choice = Choice("multiply_sum", Tile(4, 1, terms, 1), shares)
+@pytest.mark.parametrize(("splits", "terms"), [(1, 2), (5, 8)])
+def test_long_sums_chained_and_split(gpu, dtype, splits, terms):
+    choice = Choice("multiply_sum", Tile(4, 1, terms, 1), splits)
     arrays = samples([(3, 17, 16), (16, 17)], dtype)
     assert_einsum(gpu.einsum("ijk,kj->i", arrays, choice), "ijk,kj->i", arrays)
-    assert any(launch.name.startswith("combine") for launch in gpu.launched) == (shares > 1)
+    assert any(launch.name.startswith("combine") for launch in gpu.launched) == (splits > 1)
 
 
 @pytest.mark.parametrize(
@@ -139,7 +139,7 @@ def one_of_each_kind(choices):
     for choice in choices:
         traits = {
             "kernel": choice.kernel,
-            "split": choice.shares > 1,
+            "split": choice.splits > 1,
             "pack": any(choice.pack),
             "relay": choice.relay,
         }

@@ -11,7 +11,8 @@ from triton_einsum.planner.cost import step_seconds
 from triton_einsum.triton_kernels.gpu import DESCRIBED, H100
 from triton_einsum.triton_kernels.launch import Type, Variable, leaves
 from triton_einsum.triton_kernels.lowering import candidates, choose, schedule
-from triton_einsum.triton_kernels.views import Digit, Tensor, view
+from triton_einsum.triton_kernels.modes import Digit, Tensor
+from triton_einsum.triton_kernels.views import view
 
 from ..support import DATA, LARGE, name_of, steps_of, suite
 
@@ -41,7 +42,7 @@ def test_default_tiles_are_near_the_best_measured():
     for (name, dtype), tiles in measured().items():
         choice, _ = default(SUITES[name]["equation"], SUITES[name]["shapes"], dtype)
         tile = str(choice).partition(",")[0]
-        if tile in tiles and (choice.shares == 1 or min(tiles.values()) > 50) and name != "ccsd_ladder":
+        if tile in tiles and (choice.splits == 1 or min(tiles.values()) > 50) and name != "ccsd_ladder":
             ratios.append(tiles[tile] / min(tiles.values()))
     assert len(ratios) > 100 and geometric_mean(ratios) < 1.03 and max(ratios) < 1.35
 
@@ -58,8 +59,8 @@ def test_the_planners_times_are_near_the_measured():
 @pytest.mark.parametrize(
     ("name", "dtype", "wanted"),
     [
-        ("ccsd_01", "float32", {"kernel": "matmul", "shares": 29}),
-        ("df_k_build", "float64", {"shares": 33}),
+        ("ccsd_01", "float32", {"kernel": "matmul", "splits": 29}),
+        ("df_k_build", "float64", {"splits": 33}),
         ("ccsd_08", "float32", {"kernel": "planes"}),
         ("af_triangle_out", "float32", {"pack": (True, True), "relay": True}),
         ("radio_correlate", "complex64", {"kernel": "planes", "rounds": 2}),

@@ -11,7 +11,7 @@ from ..jit.addressing import fetch, put, span
 
 @triton.jit
 def unstack(tile: tl.tensor) -> tl.tuple:
-    """A matrix's columns, as a tuple."""
+    """A matrix's columns, as a tuple. Triton cannot index a tensor, but it can split even from odd."""
     if tile.shape[1] == 1:
         columns = (tl.reshape(tile, (tile.shape[0],)),)
     else:
@@ -50,6 +50,7 @@ def products(
 def apply(
     large: tl.tuple, small: tl.tuple, target: tl.tuple, tiling: tl.tuple, COMPUTE: tl.constexpr
 ) -> None:
+    """A block loads its rows of `large` as a tuple of columns, and stores sums of multiples of those."""
     batch = (tl.program_id(0) // tiling.tiles_m).to(tiling.index_type)
     rows = span(tl.program_id(0) % tiling.tiles_m, tiling.m, tiling.index_type)
     m = rows[:, None]

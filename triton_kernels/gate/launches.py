@@ -1,32 +1,80 @@
 """Launches of the kernel that applies a tiny matrix, such as a quantum gate, to a large tensor."""
 
+from collections.abc import Sequence
 from math import gcd
 from typing import NamedTuple
 
 from ...planner.cost import kernel_for
 from ...planner.dtypes import accumulator, itemsize
 from ...planner.steps.contraction import Contraction
+from ..builder import Builder
 from ..choice import Choice, Demand, Tile
-from ..gpu import Gpu
+from ..gpu import SECTOR_BYTES, WARP, Gpu
 from ..launch import Launch, Type, Variable, variable
-from ..product import Product, number_type, pinned, product_of
-from ..views import Builder, Order, Tensor, ceil_div, runs, scalar_type, size_of, view
+from ..modes import Order, Run, Tensor, contiguous_scalars, halves_first, runs, size_of
+from ..product import Product, number_type, product_of
+from ..rounding import ceil_div, power_of_two
+from ..views import scalar_type, view
 
+# None of these is measured.
 _LONGEST_SIDE = 8  # of the small matrix, as reals
 _FEWEST_OWN_ROWS = 256  # with fewer rows for each matrix, a block takes the rows of several
 _FEWEST_FOLDED_ROWS = 16  # so that most of a warp's lanes still load the same entry
 _MOST_FOLDED_ENTRIES = 16  # each is then a load for every row, and more would outweigh the rows themselves
+_WARPS = 4
+_BLOCK_BYTES = 128 * WARP * _WARPS  # of the large operand in flight: 128 for each thread
+_FEWEST_TILE_ROWS = WARP * _WARPS  # one for each thread
+_MOST_TILE_ROWS = 8 * _FEWEST_TILE_ROWS
+_ROW_DIGITS_IN_SECTOR = 4  # each has at least two indices, so that these can fill a sector of any float
 
 
 class Tiling(NamedTuple):
-    m: int
-    n: int
-    k: int
+    """A block's part of the work.
+
+    A complex 2 x 2 gate is a real 4 x 4 matrix, so `n` and `k` are 4. On any qubit but the fastest, only a
+    number's two halves are contiguous, so `n_run` and `k_run` are 2.
+    """
+
+    m: int  # rows of the large operand in a block
+    n: int  # all of the small matrix's columns
+    k: int  # all of its rows, which are the terms
     n_run: int  # columns that are contiguous in the output, and so stored together
-    k_run: int
-    tiles_m: Variable
+    k_run: int  # terms that are contiguous in the large operand, and so loaded together
+    tiles_m: Variable  # blocks for each index of the batch
     folded: bool  # whether the batch is part of the rows, so that each row looks up its own matrix
     index_type: Type
+
+
+def choices(demand: Demand) -> list[Choice]:
+    """The default first; none where the loads or the stores would be scattered."""
+    contraction = demand.contraction
+    product = product_of(contraction)
+    if product is None or product.has_factors or not _has_a_tiny_side(contraction):
+        return []
+    builder = Builder(contraction)
+    _, m, n, k = product.sizes(builder)
+    swap = n > m  # the large operand gives the rows
+    if swap:
+        product, m, n = product.swapped(), n, m
+    if max(n, k) > _LONGEST_SIDE:
+        return []
+    if _is_folded(builder, product) and (m < _FEWEST_FOLDED_ROWS or n * k > _MOST_FOLDED_ENTRIES):
+        return []
+    _, rows, columns, summed = _orders(builder, product)
+    if not (_is_dense(product.rows.tensor, rows, summed) and _is_dense(product.output, rows, columns)):
+        return []
+
+    row_bytes = itemsize(accumulator(product.compute)) * power_of_two(k)
+    height = max(_FEWEST_TILE_ROWS, min(_MOST_TILE_ROWS, _BLOCK_BYTES // row_bytes))
+    tiles = [
+        Tile(height, n, k, _WARPS),
+        # For tuning: twice and half the rows, with the same warps and with warps in proportion.
+        Tile(2 * height, n, k, _WARPS),
+        Tile(2 * height, n, k, 2 * _WARPS),
+        Tile(height // 2, n, k, _WARPS // 2),
+        Tile(height // 2, n, k, _WARPS),
+    ]
+    return [Choice("apply", tile, swap=swap) for tile in tiles]
 
 
 def _has_a_tiny_side(contraction: Contraction) -> bool:
@@ -36,49 +84,38 @@ def _has_a_tiny_side(contraction: Contraction) -> bool:
 
 
 def _is_folded(builder: Builder, product: Product) -> bool:
-    return bool(product.batch) and size_of(builder.order(product.rows.free)) < _FEWEST_OWN_ROWS
+    return bool(product.batch) and builder.size(product.rows.free) < _FEWEST_OWN_ROWS
 
 
 def _orders(builder: Builder, product: Product) -> tuple[Order, Order, Order, Order]:
+    """Batch, M, N and K."""
     large, output = product.rows.tensor, product.output
     batch, rows = product.batch, product.rows.free
     if _is_folded(builder, product):
         batch, rows = (), (*rows, *batch)
-    groups = zip((output, large, output, large), (batch, rows, product.columns.free, product.summed))
-    batches, m, n, k = (builder.order(pinned(x.fastest_first(modes))) for x, modes in groups)
-    return batches, m, n, k
 
+    def following(tensor: Tensor, modes: Sequence[int]) -> Order:
+        return builder.order(halves_first(tensor.fastest_first(modes)))
 
-def choices(demand: Demand) -> list[Choice]:
-    """The default first; none where the loads or the stores would be scattered."""
-    contraction = demand.contraction
-    product = product_of(contraction)
-    if product is None or not _has_a_tiny_side(contraction):
-        return []
-    builder = Builder(contraction)
-    _, m, n, k = product.sizes(builder)
-    swap = n > m
-    product, m, n = (product.swapped(), n, m) if swap else (product, m, n)
-    if product.factors or product.rows.factors or product.columns.factors or max(n, k) > _LONGEST_SIDE:
-        return []
-    if _is_folded(builder, product) and (m < _FEWEST_FOLDED_ROWS or n * k > _MOST_FOLDED_ENTRIES):
-        return []
-    _, rows, columns, summed = _orders(builder, product)
-    if not (_is_dense(product.rows.tensor, rows, summed) and _is_dense(product.output, rows, columns)):
-        return []
-    # About 128 bytes of the large operand in flight for each thread.
-    m = max(128, min(1024, (16 << 10) // (itemsize(accumulator(product.compute)) << (k - 1).bit_length())))
-    shapes = ((m, 4), (2 * m, 4), (2 * m, 8), (m // 2, 2), (m // 2, 4))
-    return [Choice("apply", Tile(m, n, k, warps), swap=swap) for m, warps in shapes]
+    return (
+        following(output, batch),
+        following(large, rows),
+        following(output, product.columns.free),
+        following(large, product.summed),
+    )
 
 
 def _is_dense(tensor: Tensor, rows: Order, short: Order) -> bool:
-    """Whether the first few rows, with all of their short axis, fill a 32-byte sector."""
-    run = 1
-    parts = [(tensor.stride(part.mode), part.extent) for part in (*short, *rows[:4])]
-    for stride, extent in sorted(parts):
-        run *= extent if stride == run else 1
-    return run * itemsize(tensor.dtype) >= 32
+    """Whether the first few rows, with all of their short axis, fill a sector."""
+    digits = [*short, *rows[:_ROW_DIGITS_IN_SECTOR]]
+    length = contiguous_scalars(Run(digit.extent, tensor.stride(digit.mode)) for digit in digits)
+    return length * itemsize(tensor.dtype) >= SECTOR_BYTES
+
+
+def _moved_together(tensor: Tensor, order: Order) -> int:
+    """The contiguous scalars at the start of a short axis, as a power of two."""
+    first = runs(tensor, order)[0]
+    return gcd(first.extent, _LONGEST_SIDE) if first.stride == 1 else 1
 
 
 def lower(builder: Builder, contraction: Contraction, choice: Choice, gpu: Gpu) -> None:
@@ -87,24 +124,27 @@ def lower(builder: Builder, contraction: Contraction, choice: Choice, gpu: Gpu) 
     product = product.swapped() if choice.swap else product
     large, small, output, tile = product.rows, product.columns, product.output, choice.tile
     batch, m, n, k = _orders(builder, product)
-
-    def contiguous(tensor: Tensor, order: Order) -> int:
-        extent, stride = runs(tensor, order)[0]
-        return gcd(extent, 8) if stride == 1 else 1
-
     tiles = ceil_div(size_of(m), tile.m)
-    index = builder.index_type([large.tensor, small.tensor, output], [batch, m])
-    folded = _is_folded(builder, product)
-    if folded:
+    tiling = Tiling(
+        tile.m,
+        tile.n,
+        tile.k,
+        n_run=_moved_together(output, n),
+        k_run=_moved_together(large.addressed, k),
+        tiles_m=variable(tiles),
+        folded=_is_folded(builder, product),
+        index_type=builder.index_type([large.tensor, small.tensor, output], [batch, m]),
+    )
+    # Only the rows can pass their end: the tile has the small matrix's very sides.
+    if tiling.folded:
         matrices = view(small.addressed, [m, k, n], unmasked=[1, 2], clamped=[0])
     else:
         matrices = view(small.addressed, [batch, k, n], unmasked=[0, 1, 2])
-    stored_together, loaded_together = contiguous(output, n), contiguous(large.addressed, k)
     arguments = (
-        large.twisted(view(large.addressed, [batch, m, k], unmasked=[0, 2]), summed_first=False),
-        small.twisted(matrices, summed_first=True),
+        large.with_signs(view(large.addressed, [batch, m, k], unmasked=[0, 2]), summed_first=False),
+        small.with_signs(matrices, summed_first=True),
         view(output, [batch, m, n], unmasked=[0, 2]),
-        Tiling(*tile[:3], stored_together, loaded_together, variable(tiles), folded, index),
+        tiling,
         scalar_type(accumulator(product.compute)),
     )
     name = f"apply_{product.compute}_{tile.m}x{tile.n}x{tile.k}"

@@ -6,6 +6,7 @@ import triton.language as tl
 
 @triton.jit
 def offsets(index: tl.tensor, modes: tl.tuple, CLAMPED: tl.constexpr) -> tl.tensor:
+    """Scalars from the start of an axis, for flat indices along it: see `Axis` for an example."""
     total = index * 0
     for i in tl.static_range(len(modes) - 1):
         # Indices are never negative, and a signed division would spend instructions on that case.
@@ -26,7 +27,10 @@ def offsets(index: tl.tensor, modes: tl.tuple, CLAMPED: tl.constexpr) -> tl.tens
 
 @triton.jit
 def locate(view: tl.tuple, indices: tl.tuple, shift: tl.tensor) -> tl.tuple:
-    """Pointers, and which of them are inside the tensor. The indices broadcast against each other."""
+    """Pointers, and which of them are inside the tensor. The indices broadcast against each other.
+
+    `shift` is so many more scalars, as to a second plane.
+    """
     offset = shift  # the pointer joins last, so that what a loop keeps in registers is mostly 32 bits wide
     inside = tl.full((), 1, tl.int1)
     for i in tl.static_range(len(indices)):
@@ -47,6 +51,7 @@ def fetch(view: tl.tuple, indices: tl.tuple, shift: tl.tensor) -> tl.tensor:
         if view.crossed:
             pointers += first ^ second
         values = tl.load(pointers, inside, 0)
+        # The bit `sign_bit(first, second)` of the signs.
         negative = (tl.full((), view.signs, first.dtype) >> (2 * first + second)) & 1
         values = tl.where(negative != 0, values * -1, values)
     else:
@@ -56,6 +61,7 @@ def fetch(view: tl.tuple, indices: tl.tuple, shift: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def put(view: tl.tuple, indices: tl.tuple, shift: tl.tensor, values: tl.tensor) -> None:
+    """Casts to the view's type. Nothing is stored past the end of a masked axis."""
     pointers, inside = locate(view, indices, shift)
     tl.store(pointers, values.to(view.pointer.dtype.element_ty), inside)
 
@@ -92,6 +98,7 @@ def put_numbers(view: tl.tuple, indices: tl.tuple, real: tl.tensor, imaginary: t
 def fetch_tile(
     view: tl.tuple, batch: tl.tensor, rows: tl.tensor, columns: tl.tensor, shift: tl.tensor
 ) -> tl.tensor:
+    """A matrix of these rows and columns. `flipped` changes which threads load it, and not the result."""
     if view.flipped:
         tile = tl.trans(fetch(view, (batch, rows[None, :], columns[:, None]), shift))
     else:

@@ -21,11 +21,14 @@ from ..launch import Launch, Pointer, Variable, map_leaves
 from .source import constant, function_of
 
 core = tl.core  # the interpreter patches the language modules that it finds among a function's globals
-_ONE_AT_A_TIME = threading.Lock()
+_ONE_AT_A_TIME = threading.Lock()  # the patches below are global
+_TF32_BITS = -0x2000  # a mask of all but float32's lowest 13 bits
 _INTEGERS = {"i32": np.int32, "i64": np.int64, "u32": np.uint32}
 
 
 def interpret(launch: Launch, addresses: Sequence[int]) -> None:
+    """`addresses` has the host address of each slot's buffer."""
+
     def argument(leaf: Any) -> Any:
         if isinstance(leaf, Pointer):
             data = np.array([addresses[leaf.slot] + leaf.offset], np.uint64)
@@ -41,7 +44,9 @@ def interpret(launch: Launch, addresses: Sequence[int]) -> None:
     with _ONE_AT_A_TIME, np.errstate(all="ignore"):
         scope = interpreter._patch_lang(interpret)
         try:
+            # A kernel's helpers are interpreted too.
             scope.set_attr(triton.JITFunction, "__call__", lambda self, *a, **k: _python(self.fn)(*a, **k))
+            # With NumPy 2.4, Triton 3.6 cannot otherwise loop up to a run-time bound.
             scope.set_attr(tl.tensor, "__index__", lambda self: self.handle.data.item())
             scope.set_attr(builder, "options", replace(builder.options, sanitize_overflow=False))
             scope.set_attr(builder, "cast_impl", _cast)
@@ -58,15 +63,15 @@ def interpret(launch: Launch, addresses: Sequence[int]) -> None:
 
 @cache
 def _python(function: Any) -> Any:
+    """A kernel's function, rewritten as the interpreter runs it."""
     return interpreter.InterpretedFunction(function).rewrite()
 
 
 def _numbers(handle: Any) -> Any:
-    return (
-        handle.data.view(ml_dtypes.bfloat16).astype(np.float32)
-        if handle.dtype.scalar.is_bf16()
-        else handle.data
-    )
+    """The interpreter keeps bfloat16 as its bits, in uint16."""
+    if handle.dtype.scalar.is_bf16():
+        return handle.data.view(ml_dtypes.bfloat16).astype(np.float32)
+    return handle.data
 
 
 def _cast(handle: Any, target: Any, rounding: Any = None) -> Any:
@@ -86,5 +91,5 @@ def _move(assembly: str, constraints: str, arguments: Sequence[Any], *_: Any) ->
 def _dot(a: Any, b: Any, total: Any, precision: Any, *_: Any) -> Any:
     x, y = _numbers(a), _numbers(b)
     if a.dtype.scalar.is_fp32() and precision.name == "TF32":
-        x, y = ((np.ascontiguousarray(z).view(np.int32) & -0x2000).view(np.float32) for z in (x, y))
+        x, y = ((np.ascontiguousarray(z).view(np.int32) & _TF32_BITS).view(np.float32) for z in (x, y))
     return interpreter.TensorHandle(np.matmul(x, y, dtype=total.data.dtype) + total.data, total.dtype.scalar)

@@ -9,6 +9,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from ..gpu import WARP
 from ..launch import Launch, Pointer, Type, Variable, leaves, map_leaves
 
 
@@ -18,6 +19,7 @@ def function_of(launch: Launch) -> Any:
 
 
 def constant(leaf: Any) -> Any:
+    """A constant argument as Triton takes it."""
     return tl.dtype(leaf.name) if isinstance(leaf, Type) else leaf
 
 
@@ -38,10 +40,10 @@ def compile_launch(launch: Launch, capability: int) -> Any:
         "num_warps": launch.warps,
         "num_stages": launch.stages,
         "maxnreg": launch.registers,
-        "enable_fp_fusion": True,
+        "enable_fp_fusion": True,  # Triton 3.9 warns that its default will change
         "sanitize_overflow": False,
     }
-    kernel = triton.compile(source, GPUTarget("cuda", capability, 32), options)
+    kernel = triton.compile(source, GPUTarget("cuda", capability, WARP), options)
     # Where Triton stages a tile depends on its version and on details that the tile rule cannot foresee.
     if kernel.metadata.shared > launch.shared_bytes and launch.stages > 1:
         return compile_launch(launch._replace(stages=launch.stages - 1), capability)
@@ -57,6 +59,7 @@ def leaves_registers_in_flight(ptx: str) -> bool:
     ptxas before 13.3 can then fill those registers for the next step while they are still being read:
     https://github.com/triton-lang/triton/issues/9433.
     """
+    # The left operand follows the accumulators' braces. It is in braces too if it is registers.
     from_registers = re.search(r"wgmma\.mma_async[^{;]*\{[^}]*\},\s*\{", ptx)
     partial_wait = re.search(r"wgmma\.wait_group\.sync\.aligned [1-9]", ptx)
     return bool(from_registers and partial_wait)

@@ -15,8 +15,11 @@ from ..binary import Binary
 from ..launch import Launch
 from .source import compile_launch
 
+_ERROR_CHARACTERS = 300  # of a compiler's message, from its end: it quotes the source before the cause
+
 
 def build(launch: Launch, capability: int, listings: bool) -> Binary:
+    """With `listings`, the result also has the PTX and the SASS."""
     # Triton's own cache would keep a second copy, without bound, in a home that may be read-only.
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TRITON_CACHE_DIR"] = folder
@@ -32,14 +35,15 @@ def build(launch: Launch, capability: int, listings: bool) -> Binary:
         usage = dict(re.findall(r"(\w+):(\d+)", dump("-res-usage")))
         declared = ptx[ptx.index(".entry") :].partition(")")[0]
         return Binary(
-            kernel.metadata.name,
-            kernel.asm["cubin"],
-            tuple(int(bits) // 8 for bits in re.findall(r"\.param \.[a-z](\d+)", declared)),
-            kernel.metadata.shared,
-            kernel.metadata.global_scratch_size,
-            int(usage["REG"]),
-            int(usage["STACK"]),
-            *((ptx, dump("-sass")) if listings else ()),
+            name=kernel.metadata.name,
+            cubin=kernel.asm["cubin"],
+            parameters=tuple(int(bits) // 8 for bits in re.findall(r"\.param \.[a-z](\d+)", declared)),
+            shared_bytes=kernel.metadata.shared,
+            global_scratch=kernel.metadata.global_scratch_size,
+            registers=int(usage["REG"]),
+            spill_bytes=int(usage["STACK"]),
+            ptx=ptx if listings else "",
+            sass=dump("-sass") if listings else "",
         )
 
 
@@ -52,7 +56,7 @@ def main() -> None:
             try:
                 reply: Binary | str = build(*request)
             except Exception as error:
-                reply = repr(error.__cause__ or error)[-300:]
+                reply = repr(error.__cause__ or error)[-_ERROR_CHARACTERS:]
             pickle.dump(reply, replies)
             replies.flush()
 

@@ -3,20 +3,20 @@
 from ...planner.cost import LAUNCH_SECONDS, kernel_for
 from ...planner.dtypes import itemsize
 from ...planner.steps.contraction import Contraction
-from ..choice import Choice, Demand
+from ..builder import Builder
+from ..choice import Choice, Demand, Timed, by_time
 from ..gpu import Gpu
 from ..product import Product, number_type, product_of
-from ..rounds import parts_of
-from ..views import Builder
+from ..rounds import rounds_of
 from . import lanes_launches, launches, tma_launches
-from .choice import Timed, estimates
+from .choice import estimates
 
-_ROUNDS = (2, 8)  # that are tried where the scratch is short
-_ROUNDS_MARGIN = 1.05  # a near tie goes to the choice with fewer launches
+_ROUNDS = (2, 8)  # that are tried where the scratch is short; not measured
+_ROUNDS_MARGIN = 1.05  # a near tie goes to the choice with fewer launches; not measured
 
 
 def choices(demand: Demand) -> list[Choice]:
-    """By their estimated times."""
+    """The fastest by its estimate first; none for a step that is no product, or too thin a one."""
     contraction, gpu = demand.contraction, demand.gpu
     product = product_of(contraction)
     if product is None:
@@ -27,7 +27,7 @@ def choices(demand: Demand) -> list[Choice]:
     timed = lanes_launches.choices(contraction, gpu)
     if contraction.compute != "float64" or gpu.float64_dot:
         timed = [*estimates(demand, product), *timed, *_in_rounds(demand, product)]
-    return [choice for _, choice in sorted(timed, key=lambda x: x[0])]
+    return [x.choice for x in by_time(timed)]
 
 
 def _in_rounds(demand: Demand, product: Product) -> list[Timed]:
@@ -39,12 +39,13 @@ def _in_rounds(demand: Demand, product: Product) -> list[Timed]:
         return []
     timed = []
     for rounds in _ROUNDS:
-        if contraction.extents[product.batch[-1]] >= 2 * rounds:  # so that each part is still a batch
-            part, _ = parts_of(contraction, rounds)[0]
-            for seconds, choice in estimates(demand._replace(contraction=part, tuning=False), product)[:1]:
-                timed.append(
-                    (_ROUNDS_MARGIN * rounds * (seconds + LAUNCH_SECONDS), choice._replace(rounds=rounds))
-                )
+        if contraction.extents[product.batch[-1]] < 2 * rounds:  # each round must still be a batch
+            continue
+        first = rounds_of(contraction, rounds)[0].contraction
+        if found := estimates(demand._replace(contraction=first, tuning=False), product):
+            best = found[0]
+            seconds = _ROUNDS_MARGIN * rounds * (best.seconds + LAUNCH_SECONDS)
+            timed.append(Timed(seconds, best.choice._replace(rounds=rounds)))
     return timed
 
 

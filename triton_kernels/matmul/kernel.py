@@ -8,13 +8,16 @@ from ..jit.addressing import fetch_tile, locate, put, span
 # TF32 drops the low bits of a subnormal. Lifting both operands by 2**23 makes every float32, and what is
 # left of it after its high part, a normal number. What overflows instead is done again in plain float32.
 LIFT = tl.constexpr(2.0**23)
-BAND = tl.constexpr(8)  # rows of tiles that run together, so that they share their operands in L2
+BAND = tl.constexpr(8)  # rows of tiles that run together, to share their operands in L2; not measured
 WIDE_BYTES = tl.constexpr(16)  # in the widest store
 
 
 @triton.jit
 def place(block: tl.tensor, tiling: tl.tuple) -> tl.tuple:
-    """A block's batch, and its tile's row and column."""
+    """A block's batch, and its tile's row and column.
+
+    Blocks go down each column of a band of rows before they move across, and the last band may be shorter.
+    """
     batch = block // (tiling.tiles_m * tiling.tiles_n)
     tile = block % (tiling.tiles_m * tiling.tiles_n)
     first = tile // (tiling.tiles_n * BAND) * BAND
@@ -34,6 +37,7 @@ def skewed_tile(
     """
     m = span(row // tiling.skew, tiling.m, tiling.index_type) * tiling.skew + row % tiling.skew
     start, _ = locate(target, (batch, (row % tiling.skew).to(batch.dtype), batch * 0), 0)
+    # Elements from the row's start to the next aligned address. `skew` of them make one wide store.
     late = (-start.to(tl.int64) // (WIDE_BYTES // tiling.skew) & (tiling.skew - 1)).to(tiling.index_type)
     n = span(column, tiling.n, tiling.index_type) + late
     covered = tl.cast(tiling.tiles_n, tiling.index_type) * tiling.n
@@ -58,6 +62,7 @@ def finished(total: tl.tensor) -> tl.tensor:
 def operand_tile(
     views: tl.tuple, batch: tl.tensor, rows: tl.tensor, columns: tl.tensor, COMPUTE: tl.constexpr
 ) -> tl.tensor:
+    """A tile of the first view, times those of the others."""
     tile = fetch_tile(views[0], batch, rows, columns, 0).to(COMPUTE)
     for i in tl.static_range(1, len(views)):
         tile *= fetch_tile(views[i], batch, rows, columns, 0).to(COMPUTE)
@@ -74,6 +79,7 @@ def complex_product(first: tl.tensor, second: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def store_tile(output: tl.tuple, batch: tl.tensor, m: tl.tensor, n: tl.tensor, tile: tl.tensor) -> None:
+    """Reorder a tile, multiply it by the output's factors and store it, as an `Output` says."""
     if output.mixed:
         tile = tl.reshape(tl.permute(tl.reshape(tile, output.shape), output.permutation), tile.shape)
     for i in tl.static_range(1, len(output.views)):
@@ -92,7 +98,9 @@ def store_tile(output: tl.tuple, batch: tl.tensor, m: tl.tensor, n: tl.tensor, t
 
 @triton.jit
 def split_tf32(x: tl.tensor) -> tl.tuple:
+    """`x * LIFT` as the nearest TF32, and the remainder."""
     lifted = tl.fma(x, LIFT, 0.0)  # a plain product fuses with the subtraction, at one more instruction
+    # TF32 lacks float32's lowest 13 bits. Add half of their range, then clear them.
     high = ((lifted.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
     return high, lifted - high
 
@@ -110,7 +118,7 @@ def repair(
     tiling: tl.tuple,
     slab: tl.tensor,
     batch: tl.tensor,
-    share: tl.tensor,
+    split: tl.tensor,
     row: tl.tensor,
     column: tl.tensor,
 ) -> None:
@@ -123,8 +131,8 @@ def repair(
         m = span(row * DOWN + patch // ACROSS, HEIGHT, tiling.index_type)
         n = span(column * ACROSS + patch % ACROSS, WIDTH, tiling.index_type)
         total = tl.zeros((HEIGHT, WIDTH), tl.float64)
-        for step in tl.range(share, tiling.steps, tiling.shares, num_stages=1):
-            for part in tl.range(tiling.k // 16, num_stages=1):
+        for step in tl.range(split, tiling.steps, tiling.splits, num_stages=1):
+            for part in tl.range(tiling.k // 16, num_stages=1):  # the shallowest dot that compiles
                 k = span(step * (tiling.k // 16) + part, 16, tiling.index_type)
                 x = operand_tile(a, batch, m, k, tl.float32)
                 y = operand_tile(b, batch, k, n, tl.float32)
@@ -145,6 +153,7 @@ def matmul(
 ) -> None:
     """`a` and `b` are each an operand and its factors. With `flags`, only flagged tiles are computed.
 
+    `slab` numbers the output's matrices: one for each index of the batch, and for each split of the sum.
     Where the output reorders a tile, `unmixed` addresses it in the operands' order.
     """
     if flags is not None:  # noqa: SIM102 - the outer test is made by the compiler
@@ -159,13 +168,13 @@ def matmul(
         m, n, first = skewed_tile(output.views[0], slab, row, column, tiling)
     if tiling.batches is None:
         batch = slab
-        share = 0
-    else:  # each share of a split sum has its own slab of the output
+        split = 0
+    else:  # each split of a sum has its own slab of the output
         batch = slab % tiling.batches
-        share = (slab // tiling.batches).to(tl.int32)
+        split = (slab // tiling.batches).to(tl.int32)
 
     total = tl.zeros((tiling.m, tiling.n), tl.float64 if COMPUTE.is_fp64() else tl.float32)
-    for step in range(share, tiling.steps, tiling.shares):
+    for step in range(split, tiling.steps, tiling.splits):
         k = span(step, tiling.k, tiling.index_type)
         x = operand_tile(a, batch, m, k, COMPUTE)
         y = operand_tile(b, batch, k, n, COMPUTE)
@@ -188,7 +197,7 @@ def matmul(
         if tl.max(tl.where(is_finite(total), 0, 1)) == 0:
             store_tile(output, slab, m, n, total)
         else:  # splitting turns inf into NaN
-            repair(a, b, output if unmixed is None else unmixed, tiling, slab, batch, share, row, column)
+            repair(a, b, output if unmixed is None else unmixed, tiling, slab, batch, split, row, column)
     elif tiling.skew == 1:
         store_tile(output, slab, m, n, total)
     elif first + tiling.n <= output.views[0].axes[2].size:

@@ -39,6 +39,7 @@ def fetch_line(
 
 @triton.jit
 def add_products(totals: tl.tuple, left: tl.tuple, right: tl.tuple, COMPLEX: tl.constexpr) -> tl.tuple:
+    """Add the outer product of a patch's rows and columns to its totals, which lie row by row."""
     sums = ()
     for i in tl.static_range(len(totals)):
         x, y = left[i // len(right)]
@@ -54,6 +55,7 @@ def add_products(totals: tl.tuple, left: tl.tuple, right: tl.tuple, COMPLEX: tl.
 
 @triton.jit
 def lanes(a: tl.tuple, b: tl.tuple, target: tl.tuple, tiling: tl.tuple, ACCUMULATOR: tl.constexpr) -> None:
+    """A block computes one tile of each product in a run of the batch."""
     run, row, column = place(tl.program_id(0), tiling)
     batch = span(run, tiling.lanes, tiling.index_type)[None, :]
     warp = tl.arange(0, tiling.warps_m * tiling.warps_n)[:, None]

@@ -1,73 +1,45 @@
 """A matmul's launches: packing, the product itself, and what finishes its output."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...planner.dtypes import accumulator, itemsize
+from ...planner.steps.contraction import ALIGNMENT
+from ..builder import Builder
 from ..choice import Choice
 from ..gpu import Gpu
-from ..launch import Launch, Pointer, Type, Variable, View, variable
+from ..launch import NEGATE_ODD_COLUMNS, NEGATE_ODD_ROWS, Launch, Pointer, View, variable
+from ..modes import NO_STRIDE, PAIR_OUT, SPLIT, Digit, Order, Tensor, modes_of, runs, size_of
 from ..product import Product
 from ..reduce.launches import combine
+from ..rounding import ceil_div, round_up
 from ..transpose.launches import transpose
-from ..views import (
-    NEGATE_IMAGINARY,
-    NEGATE_ODD_ROWS,
-    PAIR_OUT,
-    SHARE,
-    Builder,
-    Digit,
-    Order,
-    Tensor,
-    ceil_div,
-    modes_of,
-    pointer,
-    runs,
-    scalar_type,
-    size_of,
-    view,
+from ..views import pointer, scalar_type, view
+from .arguments import NO_PAIR, Output, Planes, Tiling
+from .layout import (
+    COLUMNS,
+    ROWS,
+    Free,
+    access,
+    orders_for,
+    packs_along_free,
+    rows_pass_through_registers,
+    skew_for,
 )
-from .layout import Free, access, orders_for, packs_along_free, rows_pass_through_registers, skew_for
-from .packing import pack, scan_rows
+from .packing import pack
+from .scan import scan_rows
 
 _ALL_REGISTERS = 255  # that a thread can have
-
-
-class Tiling(NamedTuple):
-    m: int
-    n: int
-    k: int
-    tiles_m: Variable
-    tiles_n: Variable
-    steps: Variable | int
-    batches: Variable | None  # with `shares`, where the sum is split
-    shares: Variable | int
-    index_type: Type
-    waits: bool = False  # whether each step's product is finished before the next step begins
-    skew: int = 1  # a tile takes every so manyth row: see `skewed_tile` in the kernel
-
-
-class Output(NamedTuple):
-    views: tuple[View, ...]  # the target, then what multiplies it
-    pair_axes: tuple[int, ...]  # for each view, the tile's axis that has a complex number's halves, or -1
-    shape: tuple[int, ...] | int = 0  # a reshape and a permutation that put a tile in the target's order
-    permutation: tuple[int, ...] | int = 0
-    mixed: bool = False
-
-
-class Planes(NamedTuple):
-    halves: View
-    pitch: Variable  # from the high plane to the low
-    rows: View  # what the guard knows of each row
-    rows_pitch: Variable
-    end: bool = True
+_BATCH_AXIS = 0  # of each view; the tile's two axes follow it
 
 
 def lower(builder: Builder, product: Product, choice: Choice, gpu: Gpu) -> None:
-    _Lowering(builder, product.swapped() if choice.swap else product, choice, gpu).run()
+    _MatmulLaunches(builder, product.swapped() if choice.swap else product, choice, gpu).add_all()
 
 
-class _Lowering:
+class _MatmulLaunches:
+    """Makes the views and the launches of one choice. `i` is ROWS or COLUMNS throughout."""
+
     def __init__(self, builder: Builder, product: Product, choice: Choice, gpu: Gpu) -> None:
         self.builder, self.product, self.choice, self.gpu = builder, product, choice, gpu
         self.orders = orders_for(builder, product, choice)
@@ -76,39 +48,59 @@ class _Lowering:
         self.k = size_of(self.orders.k)
         self.skew = skew_for(product, choice, self.orders)
         rows, columns = map(size_of, self.free)
-        self.tiles = self.skew * ceil_div(rows, self.skew * choice.tile.m), ceil_div(columns, choice.tile.n)
-        self.blocks = size_of(self.orders.batch) * self.tiles[0] * self.tiles[1] * choice.shares
-        self.addressed: list[Tensor] = []
+        self.tiles_m = round_up(ceil_div(rows, choice.tile.m), self.skew)
+        self.tiles_n = ceil_div(columns, choice.tile.n)
+        self.blocks = size_of(self.orders.batch) * self.tiles_m * self.tiles_n * choice.splits
+        self.viewed: list[Tensor] = []  # so far; the farthest offset among them decides the index type
 
-    def run(self) -> None:
-        builder, product, choice, orders = self.builder, self.product, self.choice, self.orders
-        builder.extents[SHARE] = choice.shares
-        modes = product.output.fastest_first(product.output.strides)
-        target = product.output
-        if choice.shares > 1:
-            target = builder.dense(accumulator(product.compute), [*modes, SHARE])
+    def add_all(self) -> None:
+        builder, output, choice = self.builder, self.product.output, self.choice
+        builder.extents[SPLIT] = choice.splits
+        modes = output.fastest_first(output.strides)
+        if choice.splits > 1:
+            partial = builder.dense(accumulator(self.product.compute), [*modes, SPLIT])
+            self.add_product(partial)
+            combine(builder, partial, output, self.gpu)
         elif choice.relay:
-            groups = [orders.n.stored, orders.m.stored][:: -1 if PAIR_OUT in product.rows.free else 1]
-            target = builder.dense(
-                target.dtype, [*modes_of(groups[0]), *modes_of(groups[1]), *modes_of(orders.batch)]
-            )
-        if choice.kernel == "planes":
-            flags = pointer(builder.scratch("int32", {}, self.blocks))
-            a, b = self.planes(0), self.planes(1)
-            self.add(
-                "matmul.planes_kernel.planes",
-                "planes",
-                (a, b, self.output(target), self.tiling(copies=2), flags, variable(self.k)),
-            )
-            # Tiles that the guard flags are done again, from the operands themselves.
-            self.matmul([self.direct(i) for i in (0, 1)], target, flags, "redo")
+            relayed = builder.dense(output.dtype, self.relayed_modes())
+            self.add_product(relayed)
+            transpose(builder, relayed, output, modes, name="relay")
         else:
-            sides = [self.packed(i) if choice.pack[i] else self.direct(i) for i in (0, 1)]
-            self.matmul(sides, target, None, "matmul")
-        if choice.shares > 1:
-            combine(builder, target, product.output, self.gpu)
-        elif choice.relay:
-            transpose(builder, target, product.output, modes, name="relay")
+            self.add_product(output)
+
+    def relayed_modes(self) -> list[int]:
+        """Fastest first: the columns, unless the rows have a complex number's halves; the batch last."""
+        m, n, batch = self.orders.m.stored, self.orders.n.stored, self.orders.batch
+        if PAIR_OUT in self.product.rows.free:
+            return modes_of([*m, *n, *batch])
+        return modes_of([*n, *m, *batch])
+
+    def add_product(self, target: Tensor) -> None:
+        if self.choice.kernel == "planes":
+            self.add_planes(target)
+        else:
+            operands = [self.packed(i) if self.choice.pack[i] else self.direct(i) for i in (ROWS, COLUMNS)]
+            self.add_matmul("matmul", operands, target, flags=None)
+
+    def add_planes(self, target: Tensor) -> None:
+        flags = pointer(self.builder.scratch("int32", {}, self.blocks))
+        a, b = self.planes(ROWS), self.planes(COLUMNS)
+        arguments = (a, b, self.output(target), self.tiling(copies=2), flags, variable(self.k))
+        self.add("matmul.planes_kernel.planes", "planes", arguments)
+        # Tiles that the guard flags are done again, from the operands themselves.
+        self.add_matmul("redo", [self.direct(ROWS), self.direct(COLUMNS)], target, flags)
+
+    def add_matmul(self, name: str, operands: Sequence[View], target: Tensor, flags: Pointer | None) -> None:
+        a = (operands[ROWS], *self.factors(ROWS))
+        b = (operands[COLUMNS], *self.factors(COLUMNS))
+        method, output = self.choice.method, self.output(target)
+        # split3's repair stores patches of a tile, which are too small to be reordered.
+        unmixed = self.output(target, reordered=False) if output.mixed and method == "split3" else None
+        on_hopper = self.gpu.capability == 90  # for why it waits, see `jit.source.leaves_registers_in_flight`
+        waits = on_hopper and rows_pass_through_registers(self.product, self.choice, self.orders)
+        tiling = self.tiling()._replace(waits=waits, skew=self.skew)
+        arguments = (a, b, output, unmixed, tiling, flags, method, scalar_type(self.product.compute))
+        self.add("matmul.kernel.matmul", name, arguments)
 
     def add(self, kernel: str, name: str, arguments: tuple[Any, ...]) -> None:
         tile = self.choice.tile
@@ -118,27 +110,20 @@ class _Lowering:
         resources = tile.warps, tile.stages, self.gpu.shared_bytes, registers
         self.builder.add(Launch(kernel, name, (self.blocks, 1), arguments, *resources))
 
-    def matmul(self, sides: Sequence[View], target: Tensor, flags: Pointer | None, name: str) -> None:
-        a, b = ((sides[i], *(self.in_place(x, i) for x in self.sides[i].factors)) for i in (0, 1))
-        output, method, compute = self.output(target), self.choice.method, scalar_type(self.product.compute)
-        unmixed = self.output(target, reordered=False) if output.mixed and method == "split3" else None
-        waits = self.gpu.capability == 90 and rows_pass_through_registers(
-            self.product, self.choice, self.orders
-        )
-        tiling = self.tiling()._replace(waits=waits, skew=self.skew)
-        self.add("matmul.kernel.matmul", name, (a, b, output, unmixed, tiling, flags, method, compute))
-
     def tiling(self, copies: int = 1) -> Tiling:
-        tile, shares, orders = self.choice.tile, self.choice.shares, self.orders
+        """Call it after the launch's views are made. `copies` is 2 where a second plane follows the first."""
+        tile, splits, orders = self.choice.tile, self.choice.splits, self.orders
         steps = ceil_div(self.k, tile.k)
         return Tiling(
-            *tile[:3],
-            variable(self.tiles[0]),
-            variable(self.tiles[1]),
-            variable(steps) if steps > 1 else 1,
-            variable(size_of(orders.batch)) if shares > 1 else None,
-            variable(shares) if shares > 1 else 1,
-            self.builder.index_type(self.addressed, [orders.batch, orders.k, *self.free], copies),
+            tile.m,
+            tile.n,
+            tile.k,
+            tiles_m=variable(self.tiles_m),
+            tiles_n=variable(self.tiles_n),
+            steps=variable(steps) if steps > 1 else 1,
+            batches=variable(size_of(orders.batch)) if splits > 1 else None,
+            splits=variable(splits) if splits > 1 else 1,
+            index_type=self.builder.index_type(self.viewed, [orders.batch, orders.k, *self.free], copies),
         )
 
     def tiled(
@@ -149,17 +134,21 @@ class _Lowering:
         unmasked: Sequence[int] = (),
         clamped: Sequence[int] = (),
     ) -> View:
-        """Triton puts a warp along the axis that it can prove contiguous, or else along the last. Where it
-        can prove nothing and the first is the contiguous one, the tile moves transposed."""
-        self.addressed.append(tensor)
-        found = access(tensor, batch, orders, (2, 2))
+        """A view by the batch and a tile's two orders.
+
+        Triton puts a warp along the axis that it can prove contiguous, or else along the last. Where it
+        can prove nothing and the first is the faster one, the tile moves transposed.
+        """
+        self.viewed.append(tensor)
+        found = access(tensor, batch, orders, sides=(1, 1))  # its run does not matter here
         narrow = found.vector_bytes == itemsize(tensor.dtype)
-        unproven = narrow and len(runs(tensor, orders[0])) > 1
         if narrow and found.fast is not None:  # clamping single elements would hide that they are contiguous
-            clamped = [axis for axis in clamped if axis != 1 + found.fast]
-        steps = [min((abs(s) for _, s in runs(tensor, x)[:1] if s), default=1 << 63) for x in orders]
-        flipped = steps[0] < steps[1] and (found.fast is None or unproven)
-        return view(tensor, [batch, *orders], [0, *unmasked], clamped)._replace(flipped=flipped)
+            clamped = [axis for axis in clamped if axis != _BATCH_AXIS + 1 + found.fast]
+        first, second = (runs(tensor, order) for order in orders)
+        first_is_faster = (abs(first[0].stride) or NO_STRIDE) < (abs(second[0].stride) or NO_STRIDE)
+        unproven = found.fast is None or (narrow and len(first) > 1)
+        made = view(tensor, [batch, *orders], [_BATCH_AXIS, *unmasked], clamped)
+        return made._replace(flipped=first_is_faster and unproven)
 
     def matrix(self, tensor: Tensor, i: int, free: Order, k: Order) -> View:
         """An operand's tiles: M x K for the rows' side, K x N for the columns'.
@@ -167,19 +156,27 @@ class _Lowering:
         Rows and columns past the end give outputs that are never stored, so they are clamped: masks would
         hold registers through the whole sum. Terms past the end must be 0.
         """
-        orders, free_axis, k_axis = ([free, k], 1, 2) if i == 0 else ([k, free], 2, 1)
+        if i == ROWS:
+            orders, free_axis, k_axis = [free, k], 1, 2
+        else:
+            orders, free_axis, k_axis = [k, free], 2, 1
         whole_steps = size_of(k) % self.choice.tile.k == 0
-        return self.tiled(tensor, self.orders.batch, orders, [k_axis] if whole_steps else [], [free_axis])
+        unmasked = [k_axis] if whole_steps else []
+        return self.tiled(tensor, self.orders.batch, orders, unmasked, clamped=[free_axis])
 
-    def in_place(self, tensor: Tensor, i: int) -> View:
-        return self.matrix(tensor, i, self.free[i], self.orders.k)
+    def factors(self, i: int) -> list[View]:
+        return [self.matrix(factor, i, self.free[i], self.orders.k) for factor in self.sides[i].factors]
 
     def direct(self, i: int) -> View:
+        """The operand where it lies."""
         side = self.sides[i]
-        made = side.twisted(self.in_place(side.addressed, i), summed_first=bool(i))
-        return made._replace(pointer=pointer(side.tensor)) if side.crossed else made
+        plain = self.matrix(side.addressed, i, self.free[i], self.orders.k)
+        if side.crossed:  # picking a half moves the address by one scalar, so it promises no alignment
+            plain = plain._replace(pointer=pointer(side.tensor))
+        return side.with_signs(plain, summed_first=i == COLUMNS)
 
     def packed(self, i: int) -> View:
+        """Adds the launches that pack the operand, and gives the packed copy."""
         free, k, batch, dtype = self.free[i], self.orders.k, self.orders.batch, self.product.compute
         if packs_along_free(i, self.choice.method):
             packed = pack(self.builder, self.sides[i], free, [*k, *batch], dtype, self.gpu)
@@ -188,39 +185,48 @@ class _Lowering:
         return self.matrix(packed.tensor, i, free, packed.row)
 
     def planes(self, i: int) -> Planes:
+        """Adds the launches that scan the operand and split it, and gives their results."""
         free, k, batch = self.free[i], self.orders.k, self.orders.batch
         facts = scan_rows(self.builder, self.sides[i], batch, k)
         packed = pack(self.builder, self.sides[i], k, [*free, *batch], "float16", self.gpu, facts)
         return Planes(
-            self.matrix(packed.tensor, i, free, packed.row),
-            variable(packed.plane_pitch, 8),
-            view(facts, [batch, free], unmasked=[0], clamped=[1]),
-            variable(size_of(self.builder.order(facts.strides))),
+            halves=self.matrix(packed.tensor, i, free, packed.row),
+            pitch=variable(packed.plane_pitch, multiple=ALIGNMENT // itemsize("float16")),
+            rows=view(facts, [batch, free], unmasked=[_BATCH_AXIS], clamped=[1]),
+            rows_pitch=variable(self.builder.size(facts.strides)),
         )
 
     def output(self, target: Tensor, reordered: bool = True) -> Output:
+        """Without `reordered`, tiles are stored in the order in which they were loaded."""
         orders, tile = self.orders, self.choice.tile
-        batch = [*orders.batch, Digit(SHARE, self.choice.shares)]
-        stored = [orders.m.stored, orders.n.stored] if reordered else list(self.free)
-        pair_axis = 0 if PAIR_OUT in self.product.rows.free else 1
-        views, pair_axes = [self.tiled(target, batch, stored)], [-1]
+        slabs = [*orders.batch, Digit(SPLIT, self.choice.splits)]
+        loaded = list(self.free)
+        stored = [orders.m.stored, orders.n.stored] if reordered else loaded
+        if PAIR_OUT in self.product.rows.free:
+            pair_axis, conjugating = ROWS, NEGATE_ODD_ROWS
+        else:
+            pair_axis, conjugating = COLUMNS, NEGATE_ODD_COLUMNS
+        views, pair_axes = [self.tiled(target, slabs, stored)], [NO_PAIR]
         for tensor, conjugate in self.product.factors:
-            signs = (NEGATE_ODD_ROWS, NEGATE_IMAGINARY)[pair_axis] if conjugate else 0
-            views.append(self.tiled(tensor, batch, stored)._replace(signs=signs))
-            pair_axes.append(pair_axis if PAIR_OUT in tensor.strides else -1)
-        if stored == list(self.free):
+            views.append(self.tiled(tensor, slabs, stored)._replace(signs=conjugating if conjugate else 0))
+            pair_axes.append(pair_axis if PAIR_OUT in tensor.strides else NO_PAIR)
+        if stored == loaded:
             return Output(tuple(views), tuple(pair_axes))
-        shape: list[int] = []
-        permutation: list[int] = []
-        for free, side in zip((orders.m, orders.n), tile):
-            digits, order = _digits(free, side)
-            permutation += [len(shape) + i for i in order]
-            shape += digits
-        return Output(tuple(views), tuple(pair_axes), tuple(shape), tuple(permutation), mixed=True)
+
+        row_shape, row_order = _reordering(orders.m, tile.m)
+        column_shape, column_order = _reordering(orders.n, tile.n)
+        permutation = row_order + [len(row_shape) + place for place in column_order]
+        return Output(
+            tuple(views), tuple(pair_axes), (*row_shape, *column_shape), tuple(permutation), mixed=True
+        )
 
 
-def _digits(free: Free, side: int) -> tuple[list[int], list[int]]:
-    """A tile's side as digits, slowest first, and the order in which the output has them."""
-    loaded, stored = (list(reversed(order[: free.mixed])) for order in (free.loaded, free.stored))
-    digits = [side // size_of(loaded), *(part.extent for part in loaded)]
-    return digits, [0, *(1 + loaded.index(part) for part in stored)]
+def _reordering(free: Free, side: int) -> tuple[list[int], list[int]]:
+    """A tile's side as the extents of digits, slowest first, and the order in which the output has them.
+
+    The first digit is what the mixed ones leave of the side, and stays first.
+    """
+    loaded = list(reversed(free.loaded[: free.mixed]))
+    stored = list(reversed(free.stored[: free.mixed]))
+    shape = [side // size_of(loaded), *(digit.extent for digit in loaded)]
+    return shape, [0, *(1 + loaded.index(digit) for digit in stored)]

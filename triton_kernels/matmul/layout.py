@@ -5,31 +5,47 @@ from typing import NamedTuple
 
 from ...planner.dtypes import HALVES, itemsize
 from ...planner.steps.contraction import ALIGNMENT
+from ..builder import Builder
 from ..choice import Choice
-from ..product import Product, Side, pinned
-from ..views import Builder, Order, Tensor, ceil_div, interleave, runs, size_of, vector_width
+from ..interleave import interleave
+from ..modes import Order, Run, Tensor, contiguous_scalars, halves_first, runs, size_of, vector_width
+from ..product import Product, Side
+from ..rounding import ceil_div
+
+ROWS, COLUMNS = 0, 1  # a product's two sides, as in `Choice.pack`
 
 _LEAST_ASYNC_BYTES = 4  # `cp.async` copies 4, 8 or 16
+_NARROW_STORE_BYTES = 4  # stores no wider than this are worth a skew; not measured
 _SKEW_PADDING = 1.02  # narrow stores are a few in a hundred of a large product's instructions
 
 
 class Free(NamedTuple):
-    """A group of free modes. Its first `mixed` parts may be stored in another order than they are loaded."""
+    """The order of one side's free modes.
+
+    Where the operand is fastest along a and the output along b, a tile may be loaded as 16 of a by 8 of b,
+    and be transposed in the block to be stored as 8 of b by 16 of a. Those two digits are then `mixed`.
+    """
 
     loaded: Order
-    stored: Order
-    mixed: int
+    stored: Order  # the same digits
+    mixed: int  # how many of the first digits may differ in their order
 
 
 class Orders(NamedTuple):
+    """The four flat indices of a product.
+
+    For `aib,ij->abj` in C order, `batch` is empty, `m` runs over b and then a, `n` over j, and `k` over i.
+    """
+
     batch: Order
-    m: Free
-    n: Free
-    k: Order
+    m: Free  # the rows
+    n: Free  # the columns
+    k: Order  # the terms of the sum
 
 
 class Access(NamedTuple):
-    """How a tile of a tensor lies in memory."""
+    """How a tile of a tensor lies in memory. 128 x 32 of a large float32 matrix in C order has
+    `Access(fast=1, vector_bytes=16, run_bytes=128)`."""
 
     fast: int | None  # the tile's axis along which it is contiguous
     vector_bytes: int  # in one load or store
@@ -42,7 +58,7 @@ def packs_along_free(side: int, method: str) -> bool:
     Without tensor cores, a warp reads neighbouring columns of the right operand from shared memory that is
     not swizzled. With the summed modes fastest, all of its lanes would wait for the same bank.
     """
-    return side == 1 and method == "ieee"
+    return side == COLUMNS and method == "ieee"
 
 
 def rows_pass_through_registers(product: Product, choice: Choice, orders: Orders) -> bool:
@@ -53,10 +69,11 @@ def rows_pass_through_registers(product: Product, choice: Choice, orders: Orders
     if not (product.compute in HALVES or choice.method == "tf32"):
         return False
     rows = product.rows
-    if choice.pack[0] or rows.is_computed(product.compute, packed=False):
-        return rows.is_computed(product.compute, choice.pack[0])
+    if choice.pack[ROWS] or rows.is_computed(product.compute, packed=False):
+        return rows.is_computed(product.compute, choice.pack[ROWS])
     found = access(rows.addressed, orders.batch, [orders.m.loaded, orders.k], (choice.tile.m, choice.tile.k))
-    return found.vector_bytes < _LEAST_ASYNC_BYTES or (choice.method == "tf32" and found.fast != 1)
+    transposed = choice.method == "tf32" and found.fast != 1  # TF32 needs K fastest
+    return transposed or found.vector_bytes < _LEAST_ASYNC_BYTES
 
 
 def skew_for(product: Product, choice: Choice, orders: Orders) -> int:
@@ -64,13 +81,15 @@ def skew_for(product: Product, choice: Choice, orders: Orders) -> int:
 
     Packed operands can give any rows and columns. Wider types than the halves store wide enough as it is.
     """
-    output, tile, (m, n) = product.output, choice.tile, (orders.m.stored, orders.n.stored)
-    simple = all(choice.pack) and choice.shares == 1 and not (choice.relay or product.factors)
+    output, tile = product.output, choice.tile
+    m, n = orders.m.stored, orders.n.stored
+    simple = all(choice.pack) and choice.splits == 1 and not (choice.relay or product.factors)
     if not (simple and product.compute in HALVES and output.dtype in HALVES):
         return 1
-    skew, rows, columns = ALIGNMENT // itemsize(output.dtype), size_of(m), size_of(n)
-    matrices = len(runs(output, m)) == 1 and runs(output, n) == [(columns, 1)]
-    narrow = access(output, orders.batch, [m, n], tile).vector_bytes <= 4
+    skew = ALIGNMENT // itemsize(output.dtype)  # rows so far apart are aligned alike, whatever their length
+    rows, columns = size_of(m), size_of(n)
+    matrices = len(runs(output, m)) == 1 and runs(output, n) == [Run(columns, 1)]
+    narrow = access(output, orders.batch, [m, n], [tile.m, tile.n]).vector_bytes <= _NARROW_STORE_BYTES
     # The rows must fill `skew` tiles at a time as well as they fill one, and the last tile stays narrow.
     no_more_tiles = skew * ceil_div(rows, skew * tile.m) <= _SKEW_PADDING * ceil_div(rows, tile.m)
     return skew if matrices and narrow and no_more_tiles and columns > 2 * tile.n else 1
@@ -79,45 +98,45 @@ def skew_for(product: Product, choice: Choice, orders: Orders) -> int:
 def orders_for(builder: Builder, product: Product, choice: Choice) -> Orders:
     """Each group follows the tensors that are used in place, since a packed one takes any order."""
     sides, output = (product.rows, product.columns), product.output
-    direct = [side for side, pack in zip(sides, choice.pack) if not pack]
+    in_place = [side for side, packed in zip(sides, choice.pack) if not packed]
+
+    def size(side: Side) -> int:
+        return builder.size(side.free)
+
     # The sum follows an operand that is contiguous along it, or else the larger.
-    lead = max(
-        direct or sides,
-        key=lambda side: (
-            bool(direct) and 1 in (side.tensor.stride(mode) for mode in product.summed),
-            size_of(builder.order(side.free)),
-        ),
-    )
+    along_sum = [side for side in in_place if any(side.tensor.stride(mode) == 1 for mode in product.summed)]
+    lead = max(along_sum or in_place or sides, key=size)
     return Orders(
         builder.order(output.fastest_first(product.batch)),
-        _free(builder, product.rows, output, choice.pack[0], choice.relay, choice.tile.m),
-        _free(builder, product.columns, output, choice.pack[1], choice.relay, choice.tile.n),
-        builder.order(pinned(lead.tensor.fastest_first(product.summed))),
+        _free(builder, product.rows, output, choice.pack[ROWS], choice.relay, choice.tile.m),
+        _free(builder, product.columns, output, choice.pack[COLUMNS], choice.relay, choice.tile.n),
+        builder.order(halves_first(lead.tensor.fastest_first(product.summed))),
     )
 
 
 def _free(builder: Builder, side: Side, output: Tensor, packed: bool, relay: bool, room: int) -> Free:
+    """`room` is the tile's side along these modes."""
     if packed or relay or not side.is_plain:
-        order = builder.order(pinned((side.tensor if relay else output).fastest_first(side.free)))
+        lead = side.tensor if relay else output  # a relayed output takes any order
+        order = builder.order(halves_first(lead.fastest_first(side.free)))
         return Free(order, order, 0)
-    modes = builder.order(side.free)
-    loaded, mixed = interleave(modes, side.tensor, output, room)
-    stored = sorted(loaded[:mixed], key=lambda part: output.stride(part.mode) * part.step)
+    loaded, mixed = interleave(builder.order(side.free), side.tensor, output, room)
+    stored = sorted(loaded[:mixed], key=lambda digit: output.stride(digit.mode) * digit.step)
     return Free(loaded, stored + loaded[mixed:], mixed)
 
 
 def access(tensor: Tensor, batch: Order, orders: Sequence[Order], sides: Sequence[int]) -> Access:
     """For a tile with these sides along two orders."""
     axes = [runs(tensor, order) for order in orders]
-    fast, width = vector_width(tensor, [*axes, runs(tensor, batch)])
-    inside = []
+    inside = []  # as much of each run as the tile holds
     for axis, room in zip(axes, sides):
         for extent, stride in axis:
             if room > 1:
-                inside.append((stride, min(extent, room)))
+                inside.append(Run(min(extent, room), stride))
             room //= extent
-    run = 1
-    for stride, extent in sorted(inside):
-        run *= extent if stride == run else 1
     size = itemsize(tensor.dtype)
-    return Access(None, size, run * size) if fast in (None, 2) else Access(fast, width * size, run * size)
+    run_bytes = contiguous_scalars(inside) * size
+    fast, width = vector_width(tensor, [*axes, runs(tensor, batch)])
+    if fast is None or fast == len(axes):  # to be contiguous along the batch is no use to a tile
+        return Access(None, size, run_bytes)
+    return Access(fast, width * size, run_bytes)

@@ -4,60 +4,55 @@ from typing import NamedTuple
 
 from ...planner.dtypes import itemsize
 from ...planner.steps.contraction import ALIGNMENT, dense_strides
+from ..builder import Builder
 from ..gpu import Gpu
-from ..launch import Launch, Type, Variable, variable
+from ..launch import sign_bit
+from ..modes import PAIR_OUT, Order, Tensor, modes_of, size_of
 from ..product import Side
 from ..reduce.launches import zero_padding
-from ..transpose.launches import PairRewrite, Row, transpose
-from ..views import PAIR, PAIR_OUT, Builder, Order, Tensor, ceil_div, modes_of, power_of_two, size_of, view
-
-_FACTS = 4  # that `scan_rows` stores for each row
-_SCAN_AREA = 4096  # scalars in a tile of the scan: 16 for each thread of 8 warps
-_SCAN_WARPS = 8
-_FEWEST_SCAN_ROWS = 16  # where they are contiguous, these fill two 32-byte sectors
+from ..rounding import round_up
+from ..transpose.axes import Row
+from ..transpose.launches import CONJUGATE, PairRewrite, transpose
 
 
 class Packed(NamedTuple):
-    """Rows that are padded to whole 16-byte loads, and whose modes have become the one of `row`."""
+    """An operand as rows that are padded with zeros to whole 16-byte loads.
 
-    tensor: Tensor
-    row: Order
+    Summed modes of extents 5 and 7 in float16 become one mode of extent 40, which `row` holds.
+    """
+
+    tensor: Tensor  # in scratch
+    row: Order  # to address it by, in place of the modes that were packed into a row
     plane_pitch: int  # scalars from the high plane to the low, where there are two
-
-
-class Scan(NamedTuple):
-    rows: int
-    terms: int
-    terms_axis: int  # 1 where the terms are the faster in memory
-    steps: Variable
-    index_type: Type
 
 
 def packed_pitch(length: int, dtype: str) -> int:
     """Scalars from one packed row to the next."""
-    width = ALIGNMENT // itemsize(dtype)
-    return ceil_div(length, width) * width
+    return round_up(length, ALIGNMENT // itemsize(dtype))
 
 
 def pack(
     builder: Builder, side: Side, row: Order, outer: Order, dtype: str, gpu: Gpu, peaks: Tensor | None = None
 ) -> Packed:
-    """With `peaks`, from `scan_rows`, the result is two planes of float16."""
-    length, rows, planes = size_of(row), size_of(outer), 2 if peaks else 1
+    """Copy an operand into scratch, with one row of the digits `row` for each index of `outer`.
+
+    With `peaks`, from `scan_rows`, the result is two planes of float16.
+    """
+    length, rows = size_of(row), size_of(outer)
+    planes = 2 if peaks else 1
     pitch = packed_pitch(length, dtype)
-    outer_strides = {mode: s * pitch for mode, s in dense_strides(builder.extents, modes_of(outer)).items()}
+    row_numbers = dense_strides(builder.extents, modes_of(outer))
+    outer_strides = {mode: stride * pitch for mode, stride in row_numbers.items()}
     strides = dense_strides(builder.extents, modes_of(row)) | outer_strides
     packed = builder.scratch(dtype, strides, planes * rows * pitch)
 
-    # A crossed operand lacks PAIR_OUT. It is written once for each index of that mode, with a twist.
-    modes = [mode for mode in strides if not (side.crossed and mode == PAIR_OUT)]
     padded = transpose(
         builder,
         side.tensor,
         packed,
-        modes,
-        _twists(side),
-        twist_pitch=strides[PAIR_OUT] if side.crossed else 0,
+        side.stored_modes(strides),
+        _rewrites(side),
+        rewrite_pitch=strides[PAIR_OUT] if side.crossed else 0,
         planes=(peaks, rows * pitch) if peaks else None,
         name="pack",
         row=Row(modes_of(row), pitch),
@@ -69,46 +64,17 @@ def pack(
     return Packed(flat, builder.order([padded_row]), rows * pitch)
 
 
-def _twists(side: Side) -> list[PairRewrite]:
+def _rewrites(side: Side) -> list[PairRewrite]:
     """What writes out the numbers that a side's view would compute."""
     if side.crossed:
-        return [
-            PairRewrite(bool(d), bool(side.signs >> 2 * d & 1), bool(side.signs >> 2 * d & 2)) for d in (0, 1)
-        ]
-    return [PairRewrite(negate_second=True)] if side.signs else []
+        return [_block_row(side.signs, 0), _block_row(side.signs, 1)]
+    return [CONJUGATE] if side.signs else []
 
 
-def scan_rows(builder: Builder, side: Side, batch: Order, summed: Order) -> Tensor:
-    """Find each row's peak, for its scale, and what else the planes' guard needs to know of it."""
-    source = side.tensor
-    # Both rows of a crossed block hold the same magnitudes, so one scan serves the two.
-    modes = [mode for mode in (*side.free, *modes_of(batch)) if not (side.crossed and mode == PAIR_OUT)]
-    rows = builder.order(source.fastest_first(modes))
-    terms = builder.order(source.fastest_first(modes_of(summed)))
-    facts = builder.dense("int32", modes_of(rows), copies=_FACTS)._replace(alignment=4)
-
-    fastest = next(mode for mode in source.fastest_first(modes_of([*rows, *terms])) if mode >= 0)
-    along_terms = fastest in modes_of(terms)
-    orders = [rows, terms]
-    if (
-        not along_terms and terms[0].mode == PAIR
-    ):  # as the terms' first digit, it would lead a warp along them
-        orders = [rows, terms[1:], terms[:1]]
-    area = _SCAN_AREA // size_of(orders[2]) if len(orders) > 2 else _SCAN_AREA
-    length = size_of(orders[1])
-    widest = area // (4 if along_terms and length >= 1024 else _FEWEST_SCAN_ROWS)
-    width = min(widest, max(32, power_of_two(length)))
-    height = area // width
-
-    steps, index = variable(ceil_div(length, width)), builder.index_type([source], [rows, terms])
-    arguments = (
-        view(source, orders, unmasked=range(2, len(orders))),
-        view(facts, [rows]),
-        variable(size_of(rows)),
-        Scan(height, width, int(along_terms), steps, index),
+def _block_row(signs: int, row: int) -> PairRewrite:
+    """What makes this row of a 2 x 2 block from a complex number: (a, -b), and then (b, a)."""
+    return PairRewrite(
+        exchange=row == 1,
+        negate_first=bool(signs & sign_bit(row, 0)),
+        negate_second=bool(signs & sign_bit(row, 1)),
     )
-    grid = ceil_div(size_of(rows), height), 1
-    builder.add(
-        Launch("matmul.planes_kernel.scan_rows", f"scan_rows_{height}x{width}", grid, arguments, _SCAN_WARPS)
-    )
-    return facts

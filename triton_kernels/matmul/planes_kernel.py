@@ -23,11 +23,13 @@ EXACT_RANGE = tl.constexpr(17)  # binary orders below the peak that the planes h
 
 @triton.jit
 def power_of_two(exponent: tl.tensor) -> tl.tensor:
+    """Built from its bits: a float32's exponent has a bias of 127, and 23 bits below it."""
     return ((exponent + 127) << 23).to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def split_planes(values: tl.tensor, peaks: tl.tensor) -> tl.tuple:
+    """Scale each value as its row's peak exponent asks, and give the nearest float16 and the remainder."""
     scaled = values * power_of_two(-tl.maximum(peaks, LOWEST_PEAK) + UNSCALED)
     high = scaled.to(tl.float16)
     return high, (scaled - high.to(tl.float32)).to(tl.float16)
@@ -51,7 +53,7 @@ def scan_rows(source: tl.tuple, known: tl.tuple, pitch: tl.tensor, scan: tl.tupl
             bits = halves[i].to(tl.uint32, bitcast=True) & MAGNITUDE
             highest = tl.maximum(highest, bits)
             below_lowest = tl.minimum(below_lowest, bits - 1)  # a zero wraps round, and is passed over
-            count += tl.minimum(bits >> 23, 1)
+            count += tl.minimum(bits >> 23, 1)  # the biased exponent is 0 for zeros and subnormals
             exponents += bits >> 23
     top = tl.max(highest, scan.terms_axis).to(tl.int32)
     peak = tl.maximum(top >> 23, LOWEST_PEAK)
@@ -72,7 +74,7 @@ def row_facts(side: tl.tuple, batch: tl.tensor, rows: tl.tensor) -> tl.tuple:
     normals = fetch(side.rows, (batch, rows), 2 * side.rows_pitch)
     exponents = fetch(side.rows, (batch, rows), 3 * side.rows_pitch)
     # A row of zeros gives exact zeros, so it has no say in the bound.
-    fewest = tl.min(tl.where(lossy >= 0, normals, 1 << 29))
+    fewest = tl.min(tl.where(lossy >= 0, normals, 1 << 29))  # more than any sum's length
     return peak, lossy, fewest, tl.min(exponents)
 
 
@@ -80,6 +82,7 @@ def row_facts(side: tl.tuple, batch: tl.tensor, rows: tl.tensor) -> tl.tuple:
 def planes(
     a: tl.tuple, b: tl.tuple, output: tl.tuple, tiling: tl.tuple, flags: tl.tensor, terms: tl.tensor
 ) -> None:
+    """`a` and `b` are `Planes`. Each block sets its flag to whether its tile must be done again."""
     batch, row, column = place(tl.program_id(0), tiling)
     batch = batch.to(tiling.index_type)
     m = span(row, tiling.m, tiling.index_type)
@@ -95,9 +98,10 @@ def planes(
 
     a_peak, a_lossy, a_normals, a_exponents = row_facts(a, batch, m)
     b_peak, b_lossy, b_normals, b_exponents = row_facts(b, batch, n)
-    shared = (tl.minimum(a_normals, terms) + tl.minimum(b_normals, terms) - terms).to(tl.float32)
-    mean = (a_exponents.to(tl.float32) + b_exponents.to(tl.float32)) / tl.maximum(shared, 1.0)
-    floor = shared * tl.exp2(28 + mean)
+    # The guard of the module's docstring. At least `normal_terms` terms have two normal factors.
+    normal_terms = (tl.minimum(a_normals, terms) + tl.minimum(b_normals, terms) - terms).to(tl.float32)
+    mean = (a_exponents.to(tl.float32) + b_exponents.to(tl.float32)) / tl.maximum(normal_terms, 1.0)
+    floor = normal_terms * tl.exp2(28 + mean)  # exponents count from the two peaks, each scaled to 2**14
     needed = (a_lossy[:, None] + b_lossy[None, :]).to(tl.float32) * (terms.to(tl.float32) * 16384)
     trusted = is_finite(total) & (tl.maximum(tl.abs(total), floor) >= needed)
     tl.store(flags + tl.program_id(0), tl.max(tl.where(trusted, 0, 1)))

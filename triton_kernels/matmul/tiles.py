@@ -1,25 +1,35 @@
 """The matmul's tiles, and the time that each would take.
 
-Rates are TFLOP/s for one multiprocessor of an H200, fitted to tests/data/measured. Other GPUs use the
-same table within their shared memory.
+Rates are TFLOP/s for one multiprocessor of an H200. Other GPUs use the same table within their shared memory.
+
+The values are set to agree with the prototype's times, and are not the output of a fit. Those times cover
+only some of the tiles, and the other tiles' rates are guesses: `python -m benchmarks.fit` lists which is
+which, refits those that it can, and gives the errors of both.
 """
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ...planner.dtypes import itemsize
 from ..choice import Tile
-from ..gpu import Gpu
-from ..views import ceil_div, power_of_two
+from ..gpu import LEAST_DOT_SIDE, Gpu
+from ..rounding import ceil_div, power_of_two, round_up
 
 
 class Rated(NamedTuple):
+    """A tile and its speed.
+
+    `Rated(Tile(128, 64, 32, 4, 3), 0.69, 0.51, 12)` runs at 0.69 TFLOP/s on each multiprocessor when blocks
+    are plenty, and at 0.51 when there is one. A sum of 320 terms takes it as long as 332 would at that rate.
+    """
+
     tile: Tile
-    full: float  # with as many blocks as the multiprocessor holds
+    full: float  # TFLOP/s with as many blocks as the multiprocessor holds
     alone: float  # with one
     ramp: int  # a tile's start and end, as so much more of K
 
 
-_SPLIT3 = [
+SPLIT3 = [
     Rated(Tile(128, 128, 64, 8, 3), 0.77, 0.77, 48),
     Rated(Tile(128, 64, 32, 4, 3), 0.69, 0.51, 12),
     Rated(Tile(64, 128, 32, 4, 3), 0.62, 0.47, 16),
@@ -31,7 +41,7 @@ _SPLIT3 = [
     Rated(Tile(32, 16, 128, 4, 3), 0.15, 0.12, 24),
     Rated(Tile(16, 16, 32, 1, 2), 0.09, 0.04, 16),
 ]
-_FLOAT64 = [
+FLOAT64 = [
     Rated(Tile(64, 128, 16, 4, 3), 0.42, 0.33, 16),
     Rated(Tile(128, 64, 16, 4, 3), 0.415, 0.33, 8),
     Rated(Tile(64, 64, 16, 4, 3), 0.39, 0.25, 8),
@@ -40,7 +50,7 @@ _FLOAT64 = [
     Rated(Tile(32, 32, 16, 2, 3), 0.22, 0.08, 8),
     Rated(Tile(16, 16, 16, 1, 2), 0.11, 0.03, 8),
 ]
-_HALF = [
+HALF = [
     Rated(Tile(128, 256, 64, 8, 3), 5.8, 5.8, 200),
     Rated(Tile(128, 128, 64, 4, 3), 5.1, 4.4, 80),
     Rated(Tile(128, 64, 64, 4, 3), 3.6, 2.6, 32),
@@ -51,7 +61,7 @@ _HALF = [
     Rated(Tile(64, 16, 128, 4, 3), 1.0, 0.6, 16),
     Rated(Tile(16, 16, 32, 1, 2), 0.3, 0.1, 16),
 ]
-# Plain multiply-adds, for GPUs without fast TF32. Not measured.
+# Plain multiply-adds, for GPUs without fast TF32, on which nothing was measured.
 _IEEE = [
     Rated(Tile(128, 128, 16, 8, 3), 0.33, 0.30, 16),
     Rated(Tile(64, 64, 16, 4, 3), 0.27, 0.18, 8),
@@ -59,55 +69,80 @@ _IEEE = [
     Rated(Tile(32, 16, 32, 4, 2), 0.08, 0.05, 8),
     Rated(Tile(16, 16, 16, 1, 2), 0.05, 0.02, 8),
 ]
-_TF32 = [Rated(x.tile, 3.4 * x.full, 3.4 * x.alone, 3 * x.ramp) for x in _SPLIT3]
+# Of one TF32 product over split3's three. On an H100 the prototype's best were 373 and 105 TFLOP/s.
+_TF32_SPEEDUP = 3.4
+_TF32_RAMP = 3  # a tile's start and end take as long as before, which is worth more terms; not measured
+_TF32 = [Rated(x.tile, _TF32_SPEEDUP * x.full, _TF32_SPEEDUP * x.alone, _TF32_RAMP * x.ramp) for x in SPLIT3]
+# From one figure: at 4096 cubed this gives 194 TFLOP/s, where the prototype had 198.
 PLANES = Rated(Tile(128, 128, 64, 8, 3), 1.55, 1.55, 96)
-TMA_TILES = [Tile(128, 256, 64, 8, 3), Tile(128, 128, 64, 8, 4), Tile(128, 128, 64, 4, 3)]
+TMA_TILES = [Tile(128, 256, 64, 8, 3), Tile(128, 128, 64, 8, 4), Tile(128, 128, 64, 4, 3)]  # only for tuning
 
-# Where K is at most 32 the output is the cost, and small blocks overlap each other's stores.
-_SHORT_SUM = {"float64": Tile(32, 64, 32, 2)}
-_SHORT_SUM_DEFAULT = Tile(64, 64, 32, 4)
+# With so few terms the output is the cost, and small blocks overlap each other's stores. The tiles are the
+# prototype's fastest on such steps.
+SHORT_SUM = 32
+_SHORT_SUM_TILE = Tile(64, 64, 32, 4)
+_SHORT_SUM_TILE_FLOAT64 = Tile(32, 64, 32, 2)
+_SHORT_SUM_ALONE = 3  # how much slower one such block is with no others to overlap; not measured
+
+_MOST_PADDING = 1.3  # a tile is made half as deep if it pads the sum this much more; not measured
+_SPARE_SHARED_BYTES = 1024  # a margin for what Triton keeps there beside the tiles
 
 
 def rated_tiles(compute: str, method: str, n: int, k: int) -> Iterator[Rated]:
-    table = {"split3": _SPLIT3, "tf32": _TF32, "ieee": _IEEE}.get(method) or (
-        _FLOAT64 if compute == "float64" else _HALF
-    )
-    if k <= 32 and n > 32 and method != "ieee":
-        short = _SHORT_SUM.get(compute, _SHORT_SUM_DEFAULT)
-        yield Rated(short._replace(k=max(16, power_of_two(k))), table[0].full, table[0].full / 3, 0)
-        table = [x for x in table if x.tile.m * x.tile.n < short.m * short.n]
+    """The tiles to consider for a product with `n` columns and `k` terms."""
+    table = table_for(compute, method)
+    short = _SHORT_SUM_TILE_FLOAT64 if compute == "float64" else _SHORT_SUM_TILE
+    if k <= SHORT_SUM and n > short.n // 2 and method != "ieee":
+        depth = max(LEAST_DOT_SIDE, power_of_two(k))
+        best_rate = table[0].full
+        yield Rated(short._replace(k=depth), best_rate, best_rate / _SHORT_SUM_ALONE, ramp=0)
+        table = [x for x in table if x.tile.m * x.tile.n < short.m * short.n]  # it replaces the larger ones
     for rated in table:
-        tile = rated.tile
-        # A shallower tile where that pads the sum by much less; no more stages than steps.
-        depth = tile.k
-        while depth > 16 and ceil_div(k, depth) * depth > 1.3 * ceil_div(k, depth // 2) * (depth // 2):
-            depth //= 2
-        yield rated._replace(tile=tile._replace(k=depth, stages=1 if k <= depth else tile.stages))
+        yield rated._replace(tile=_for_sum(rated.tile, k))
+
+
+def table_for(compute: str, method: str) -> list[Rated]:
+    """The fastest tile first."""
+    if method == "native":
+        return FLOAT64 if compute == "float64" else HALF
+    return {"split3": SPLIT3, "tf32": _TF32, "ieee": _IEEE}[method]
+
+
+def _for_sum(tile: Tile, k: int) -> Tile:
+    """The tile, shallower if that pads `k` terms by much less, and with no pipeline for a single step."""
+    depth = tile.k
+    while depth > LEAST_DOT_SIDE and round_up(k, depth) > _MOST_PADDING * round_up(k, depth // 2):
+        depth //= 2
+    return tile._replace(k=depth, stages=1 if k <= depth else tile.stages)
 
 
 def shared_bytes(tile: Tile, row_bytes: int, column_bytes: int, method: str, gpu: Gpu) -> int:
     """A block's shared memory, given the bytes that each side loads for one element."""
-    stages = tile.stages * tile.k * (tile.m * row_bytes + tile.n * column_bytes)
-    if method == "split3":  # the columns' two halves go back to shared memory, in place of a stage
-        stages += tile.k * max(0, 8 * tile.n - tile.m * row_bytes - tile.n * column_bytes)
+    stage = tile.k * (tile.m * row_bytes + tile.n * column_bytes)
+    total = tile.stages * stage
+    if method == "split3":  # the columns' high and low parts go back to shared memory, in place of a stage
+        both_parts = 2 * tile.k * tile.n * itemsize("float32")
+        total += max(0, both_parts - stage)
     if method == "planes" and gpu.capability >= 100:  # Blackwell keeps one more stage in flight
-        stages += stages // tile.stages
+        total += stage
     if method == "tma":  # the output tile leaves from shared memory while the next is loaded
-        stages += 2 * tile.m * tile.n
-    return stages + 1024
+        total += tile.m * tile.n * itemsize("float16")
+    return total + _SPARE_SHARED_BYTES
 
 
-def fitted(tile: Tile, row_bytes: int, column_bytes: int, method: str, gpu: Gpu) -> Tile | None:
-    """The tile, made shallower if that is needed to fit the device's shared memory."""
+def within_shared_memory(tile: Tile, row_bytes: int, column_bytes: int, method: str, gpu: Gpu) -> Tile | None:
+    """The tile, made shallower if that is needed to fit the device. None if no depth fits."""
     while shared_bytes(tile, row_bytes, column_bytes, method, gpu) > gpu.shared_bytes:
-        if tile.k == 16:
+        if tile.k == LEAST_DOT_SIDE:
             return None
         tile = tile._replace(k=tile.k // 2)
     return tile
 
 
 def compute_seconds(rated: Rated, blocks: int, k: int, gpu: Gpu) -> float:
-    """For so many blocks that each sum `k` terms."""
+    """For so many blocks that each sum `k` terms, if memory were no limit."""
     tile = rated.tile
-    flops = 2e-12 * tile.m * tile.n * (ceil_div(k, tile.k) * tile.k + rated.ramp)
-    return flops * max(1 / rated.alone, ceil_div(blocks, gpu.multiprocessors) / rated.full)
+    terms = round_up(k, tile.k) + rated.ramp
+    teraflops = 2e-12 * tile.m * tile.n * terms  # in one block; a multiply-add counts as two
+    busiest = ceil_div(blocks, gpu.multiprocessors)  # the most blocks that one multiprocessor gets
+    return teraflops * max(1 / rated.alone, busiest / rated.full)

@@ -2,64 +2,100 @@
 
 from typing import NamedTuple
 
-from ...planner.dtypes import HALVES
+from ...planner.dtypes import HALVES, itemsize
 from ...planner.steps.contraction import ALIGNMENT
+from ..builder import Builder
 from ..choice import Choice
 from ..gpu import Gpu
 from ..launch import Launch, Pointer, Type, Variable, variable
+from ..modes import Run, Tensor
 from ..product import Product
-from ..views import Builder, ceil_div, pointer, runs
-from .launches import Tiling
+from ..rounding import ceil_div
+from ..views import pointer
+from .arguments import Tiling
+
+_BATCH_AXES = 2  # that the kernel's descriptors have
+_WIDTH = ALIGNMENT // itemsize("float16")  # the TMA needs each stride to be a multiple of so many scalars
 
 
 class Matrices(NamedTuple):
-    """A tensor for the TMA: two batch axes, then a matrix whose columns are contiguous."""
+    """A tensor for the TMA: two batch axes, then a matrix whose columns are contiguous.
+
+    12 matrices of 512 x 64 in C order have the shape (12, 1, 512, 64) and the strides (32768, 8, 64).
+    """
 
     pointer: Pointer
     shape: tuple[Variable, ...]
-    strides: tuple[Variable, ...]
-    transposed: bool
+    strides: tuple[Variable, ...]  # in scalars, for all axes but the last
+    transposed: bool  # whether the product wants the transpose of this matrix
 
 
 def _matrices(builder: Builder, product: Product) -> list[Matrices] | None:
     """The three tensors for the TMA, if each is a batch of plain matrices with aligned rows."""
-    batch = [*([mode] for mode in product.batch), [], []][:2]
-    rows, columns, summed = product.rows.free, product.columns.free, product.summed
-    if len(product.batch) > 2 or not len(rows) == len(columns) == len(summed) == 1:
+    groups = product.rows.free, product.columns.free, product.summed
+    if len(product.batch) > _BATCH_AXES or any(len(modes) != 1 for modes in groups):
         return None
+    (m,), (n,), (k,) = groups
     found = []
-    for tensor, modes in (
-        (product.rows.tensor, [rows[0], summed[0]]),
-        (product.columns.tensor, [summed[0], columns[0]]),
-        (product.output, [rows[0], columns[0]]),
+    for tensor, row, column in (
+        (product.rows.tensor, m, k),
+        (product.columns.tensor, k, n),
+        (product.output, m, n),
     ):
-        transposed = tensor.stride(modes[1]) != 1
-        slow, fast = modes[:: -1 if transposed else 1]
-        axes = [runs(tensor, builder.order(x))[0] for x in (*batch, [slow])]
-        strides = [stride if extent > 1 else 8 for extent, stride in axes]
-        if tensor.dtype != product.compute or tensor.stride(fast) != 1 or tensor.alignment < ALIGNMENT:
+        described = _described(builder, product, tensor, row, column)
+        if described is None:
             return None
-        if any(stride <= 0 or stride % 8 for stride in strides):
-            return None
-        shape = (*(variable(extent) for extent, _ in axes), variable(builder.extents[fast]))
-        found.append(Matrices(pointer(tensor, 8), shape, tuple(variable(s, 8) for s in strides), transposed))
+        found.append(described)
     return found
 
 
+def _described(builder: Builder, product: Product, tensor: Tensor, row: int, column: int) -> Matrices | None:
+    transposed = tensor.stride(column) != 1
+    slow, fast = (column, row) if transposed else (row, column)
+    if tensor.dtype != product.compute or tensor.stride(fast) != 1 or tensor.alignment < ALIGNMENT:
+        return None
+    axes = [Run(builder.extents[mode], tensor.stride(mode)) for mode in product.batch]
+    while len(axes) < _BATCH_AXES:
+        axes.append(Run(1, 0))
+    axes.append(Run(builder.extents[slow], tensor.stride(slow)))
+    # An axis of one index never uses its stride, which must be a legal one all the same.
+    strides = [axis.stride if axis.extent > 1 else _WIDTH for axis in axes]
+    if any(stride <= 0 or stride % _WIDTH for stride in strides):
+        return None
+    shape = [*(axis.extent for axis in axes), builder.extents[fast]]
+    return Matrices(
+        pointer(tensor, _WIDTH),
+        tuple(variable(extent) for extent in shape),
+        tuple(variable(stride, _WIDTH) for stride in strides),
+        transposed,
+    )
+
+
 def tma_fits(builder: Builder, product: Product) -> bool:
-    plain = not (product.factors or product.rows.factors or product.columns.factors)
-    small = max(product.sizes(builder)) < 2**31
-    return product.compute in HALVES and plain and small and _matrices(builder, product) is not None
+    if product.compute not in HALVES or product.has_factors:
+        return False
+    small = max(product.sizes(builder)) < 2**31  # the TMA's coordinates have 32 bits
+    return small and _matrices(builder, product) is not None
 
 
 def lower(builder: Builder, product: Product, choice: Choice, gpu: Gpu) -> None:
+    matrices = _matrices(builder, product)
+    assert matrices is not None
     batch, m, n, k = product.sizes(builder)
     tile = choice.tile
     tiles_m, tiles_n = ceil_div(m, tile.m), ceil_div(n, tile.n)
-    counts = variable(tiles_m), variable(tiles_n), variable(ceil_div(k, tile.k)), variable(batch)
-    arguments = (*(_matrices(builder, product) or ()), Tiling(*tile[:3], *counts, 1, Type("int32")))
-    grid = min(batch * tiles_m * tiles_n, gpu.multiprocessors), 1
-    name = f"tma_{product.compute}_{tile.m}x{tile.n}x{tile.k}"
-    builder.add(
-        Launch("matmul.tma_kernel.tma", name, grid, arguments, tile.warps, tile.stages, gpu.shared_bytes)
+    tiling = Tiling(
+        tile.m,
+        tile.n,
+        tile.k,
+        tiles_m=variable(tiles_m),
+        tiles_n=variable(tiles_n),
+        steps=variable(ceil_div(k, tile.k)),
+        batches=variable(batch),
+        splits=1,
+        index_type=Type("int32"),
     )
+    grid = min(batch * tiles_m * tiles_n, gpu.multiprocessors), 1  # each block loops over tiles
+    name = f"tma_{product.compute}_{tile.m}x{tile.n}x{tile.k}"
+    resources = tile.warps, tile.stages, gpu.shared_bytes
+    builder.add(Launch("matmul.tma_kernel.tma", name, grid, (*matrices, tiling), *resources))

@@ -16,6 +16,7 @@ def add_terms(
     tiling: tl.tuple,
     arithmetic: tl.tuple,
 ) -> tl.tuple:
+    """Add one step's products to a tile of running sums, for the outputs `o`."""
     r = along(span(step, tiling.terms, tiling.index_type), tiling.terms_axis)
     x, y = fetch_numbers(factors[0], (o, r), arithmetic.accumulator)
     for i in tl.static_range(1, len(factors)):
@@ -35,13 +36,13 @@ def add_terms(
 def multiply_sum(
     factors: tl.tuple, addend: tl.tuple, target: tl.tuple, tiling: tl.tuple, arithmetic: tl.tuple
 ) -> None:
-    """A block sums its share of the terms for a run of outputs."""
+    """A block sums a run of outputs. Of a split sum, it takes every `splits`th step."""
     outputs = span(tl.program_id(0), tiling.outputs, tiling.index_type)
     o = along(outputs, 1 - tiling.terms_axis)
-    if tiling.split:
-        share, shares = tl.program_id(1), tl.num_programs(1)
+    if tiling.is_split:
+        split, splits = tl.program_id(1), tl.num_programs(1)
     else:
-        share, shares = 0, 1
+        split, splits = 0, 1
     if tiling.terms_axis == 1:
         zeros = tl.zeros((tiling.outputs, tiling.terms), arithmetic.accumulator)
     else:
@@ -49,12 +50,12 @@ def multiply_sum(
 
     real, imaginary = zeros, zeros
     if tiling.chain is None:
-        for step in range(share, tiling.steps, shares):
+        for step in range(split, tiling.steps, splits):
             real, imaginary = add_terms(real, imaginary, factors, o, step, tiling, arithmetic)
     else:  # a long float32 sum loses its late terms unless they first meet each other
-        for start in range(share, tiling.steps, shares * tiling.chain):
+        for start in range(split, tiling.steps, splits * tiling.chain):
             x, y = zeros, zeros
-            for step in range(start, tl.minimum(start + shares * tiling.chain, tiling.steps), shares):
+            for step in range(start, tl.minimum(start + splits * tiling.chain, tiling.steps), splits):
                 x, y = add_terms(x, y, factors, o, step, tiling, arithmetic)
             real += x
             imaginary += y
@@ -62,7 +63,7 @@ def multiply_sum(
     real = tl.sum(real, tiling.terms_axis)[None, :]
     imaginary = tl.sum(imaginary, tiling.terms_axis)[None, :]
     where = outputs[None, :]
-    slab = tl.zeros((1, 1), tiling.index_type) + share
+    slab = tl.zeros((1, 1), tiling.index_type) + split
     if addend is not None:
         u, v = fetch_numbers(addend, (where, slab), arithmetic.accumulator)
         real += u

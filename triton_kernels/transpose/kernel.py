@@ -8,13 +8,14 @@ from ..matmul.planes_kernel import split_planes
 
 
 @triton.jit
-def twisted(values: tl.tensor, twist: tl.tuple) -> tl.tensor:
-    if twist.exchange or (twist.negate_first or twist.negate_second):
+def rewritten(values: tl.tensor, rewrite: tl.tuple) -> tl.tensor:
+    """A `PairRewrite` of a block whose last axis is a complex number's halves."""
+    if rewrite.exchange or (rewrite.negate_first or rewrite.negate_second):
         first, second = tl.split(values)
-        if twist.exchange:
+        if rewrite.exchange:
             first, second = second, first
         values = tl.join(
-            first * (-1 if twist.negate_first else 1), second * (-1 if twist.negate_second else 1)
+            first * (-1 if rewrite.negate_first else 1), second * (-1 if rewrite.negate_second else 1)
         )
     return values
 
@@ -41,11 +42,14 @@ def transpose(
     source: tl.tuple,
     target: tl.tuple,
     tiling: tl.tuple,
-    twists: tl.tuple,
-    twist_pitch: tl.tensor,
+    rewrites: tl.tuple,
+    rewrite_pitch: tl.tensor,
     planes: tl.tuple,
 ) -> None:
-    """x runs along the source's fastest modes, y along the target's, and z along those of both."""
+    """x runs along the source's fastest modes, y along the target's, and z along those of both.
+
+    The block is loaded once, and stored once for each of `rewrites`, `rewrite_pitch` scalars apart.
+    """
     block = tl.program_id(0)
     z = span(block % tiling.tiles_z, tiling.z, tiling.index_type)
     block //= tiling.tiles_z
@@ -61,9 +65,9 @@ def transpose(
         loaded = tl.reshape(fetch(source, reshaped, 0), (tiling.y, tiling.x, tiling.z))
     else:
         loaded = fetch(source, indices, 0)
-    for i in tl.static_range(len(twists)):
-        values = twisted(loaded, twists[i])
-        shift = tl.cast(twist_pitch, tiling.index_type) * i
+    for i in tl.static_range(len(rewrites)):
+        values = rewritten(loaded, rewrites[i])
+        shift = tl.cast(rewrite_pitch, tiling.index_type) * i
         if planes is None:
             put_block(target, rest, y, x, z, shift, values)
         else:

@@ -5,42 +5,46 @@ from typing import NamedTuple
 
 from ...planner.dtypes import is_complex, itemsize
 from ...planner.steps.contraction import Contraction
+from ..builder import Builder
 from ..choice import Choice, Demand, Tile
 from ..gpu import Gpu
 from ..launch import Launch, Mode, Type, Variable, View, variable
-from ..views import (
-    PAIR,
-    PAIR_OUT,
-    Builder,
-    Digit,
-    Order,
-    Tensor,
-    ceil_div,
-    power_of_two,
-    scalars,
-    size_of,
-    view,
-)
+from ..modes import PAIR, Digit, Tensor, scalars, size_of
+from ..rounding import ceil_div
+from ..views import view
+from .axes import REST, RUN, WARPS, Axes, Row, X, Y, Z, axes_for, tile_for
 
-_RUN = 32  # elements that a tile should hold contiguously on each side
-_LONG_AXIS = 256  # an axis takes more modes until it is this long, and so wastes little of its last tile
-_Y, _X, _Z = 1, 2, 3  # places in `Axes`
-_BITS = {1: "int8", 2: "int16", 4: "int32", 8: "int64"}
+_BITS = {1: "int8", 2: "int16", 4: "int32", 8: "int64"}  # by bytes: a type in which nothing is interpreted
+_TILES = (
+    (1, WARPS),
+    (1, 4),
+    (0.25, 4),
+    (0.5, 4),
+    (2, 8),
+)  # times the usual area, and warps; the default first
 
 
 class PairRewrite(NamedTuple):
-    """A rewriting of a complex number's halves: exchange them, then negate each."""
+    """A rewriting of a complex number's halves: exchange them, then negate each.
+
+    `PairRewrite(exchange=True, negate_first=True)` turns (a, b) into (-b, a).
+    """
 
     exchange: bool = False
     negate_first: bool = False
     negate_second: bool = False
 
 
+CONJUGATE = PairRewrite(negate_second=True)
+
+
 class Tiling(NamedTuple):
-    y: int
+    """How `Axes` are cut into blocks. A 1000 x 1000 transpose is 16 x 16 x 1 tiles of 64 x 64 x 1."""
+
+    y: int  # the tile's sides
     x: int
     z: int
-    tiles_y: Variable
+    tiles_y: Variable  # tiles along each axis
     tiles_x: Variable | int
     tiles_z: Variable | int
     index_type: Type
@@ -48,9 +52,11 @@ class Tiling(NamedTuple):
 
 
 class Planes(NamedTuple):
-    peaks: View
-    pitch: Variable  # from the high plane to the low
-    end: bool = True
+    """Asks for float32 to be written as two planes of float16."""
+
+    peaks: View  # the exponent by which each element's row is scaled
+    pitch: Variable  # scalars from the high plane to the low
+    end: bool = True  # unused: the tuple must end with a constant, as `launch.py` explains
 
 
 def choices(demand: Demand) -> list[Choice]:
@@ -60,110 +66,30 @@ def choices(demand: Demand) -> list[Choice]:
         return []
     if is_complex(contraction.operands[0].dtype) != is_complex(contraction.output.dtype):
         return []
-    source, target, modes, twists = _sides(contraction)
+    source, target, modes, rewrites = _copy_of(contraction)
     builder = Builder(contraction)
-    axes = _axes(builder, source, target, modes, bool(twists), None)
-    groups = [builder.order(side) for side in (axes.y, axes.x, axes.z)]
-    shapes = ((1, 8), (1, 4), (0.25, 4), (0.5, 4), (2, 8))
-    return [Choice("transpose", _tile(groups, source, scale, warps)) for scale, warps in shapes]
+    axes = axes_for(builder, source, target, modes, paired=bool(rewrites), row=None)
+    sizes = [builder.size(side) for side in (axes.y, axes.x, axes.z)]
+    return [Choice("transpose", tile_for(sizes, source.dtype, scale, warps)) for scale, warps in _TILES]
 
 
 def lower(builder: Builder, contraction: Contraction, choice: Choice, gpu: Gpu) -> None:
-    source, target, modes, twists = _sides(contraction)
-    transpose(builder, source, target, modes, twists, tile=choice.tile)
+    source, target, modes, rewrites = _copy_of(contraction)
+    transpose(builder, source, target, modes, rewrites, tile=choice.tile)
 
 
-def _sides(contraction: Contraction) -> tuple[Tensor, Tensor, list[int], list[PairRewrite]]:
+def _copy_of(contraction: Contraction) -> tuple[Tensor, Tensor, list[int], list[PairRewrite]]:
+    """A step's source, target, modes and rewrites, as `transpose` takes them."""
     (operand,), output = contraction.operands, contraction.output
-    if operand.dtype == output.dtype == "complex64" and not operand.conjugate and operand.alignment >= 8:
+    aligned = operand.alignment >= itemsize("int64")
+    if operand.dtype == output.dtype == "complex64" and aligned and not operand.conjugate:
+        # Both halves move as one element.
         operand, output = operand._replace(dtype="int64"), output._replace(dtype="int64")
-    modes = [*contraction.kept, *[PAIR] * is_complex(operand.dtype)]
-    twists = [PairRewrite(negate_second=True)] * operand.conjugate
-    return scalars(operand, 0), scalars(output, 1), modes, twists
-
-
-class Axes(NamedTuple):
-    """The modes along each side of a tile, and the rest, of which a block has one index."""
-
-    rest: list[int]
-    y: list[int]  # fast in the target
-    x: list[int]  # fast in the source
-    z: list[int]  # fast in both
-    padded: int | None = None  # which of the four ends the target's row, so that it can write the padding
-
-
-class Row(NamedTuple):
-    """The fastest modes of a packed target, and the scalars from one such row to the next."""
-
-    modes: list[int]
-    pitch: int
-
-
-def _axes(
-    builder: Builder, source: Tensor, target: Tensor, modes: Sequence[int], paired: bool, row: Row | None
-) -> Axes:
-    """A twist needs z to be the halves of a number and no more, which `paired` asks for."""
-
-    def leading(start: list[int], others: list[int], wanted: int) -> list[int]:
-        found = start[:]
-        for mode in others:
-            if size_of(builder.order(found)) >= wanted:
-                break
-            found.append(mode)
-        return found
-
-    by_source, by_target = source.fastest_first(modes), target.fastest_first(modes)
-    read, written = leading([], by_source, _RUN), leading([], by_target, _RUN)
-    if row and row.pitch > size_of(builder.order(row.modes)):
-        written = [mode for mode in written if mode in row.modes]  # a run of stores ends at the padding
-    z = [mode for mode in read if (mode in (PAIR, PAIR_OUT) if paired else mode in written)]
-    x = [mode for mode in read if mode not in z]
-    y = [mode for mode in written if mode not in z + x]
-    axes = Axes([], y, x, z)
-    if row:
-        axes = _with_whole_row(builder, axes, row, paired)
-
-    def unused(order: list[int]) -> list[int]:
-        return [mode for mode in order if mode not in axes.y + axes.x + axes.z]
-
-    if axes.x and axes.padded != _X:
-        axes = axes._replace(x=leading(axes.x, unused(by_source), _LONG_AXIS))
-    if axes.padded != _Y:
-        axes = axes._replace(y=leading(axes.y, unused(by_target), _LONG_AXIS))
-    return axes._replace(rest=unused(by_target))
-
-
-def _with_whole_row(builder: Builder, axes: Axes, row: Row, paired: bool) -> Axes:
-    """Let one axis, after what z has of it, run along all of the target's row. Its stores are then wide
-    and include the padding. No axis can where the source is fastest along a slow mode of the row."""
-    for number in (_Y, _X) if paired else (_Y, _X, _Z):
-        own = (axes.y, axes.x, axes.z)[number - _Y]
-        below = [] if number == _Z else [mode for mode in axes.z if mode in row.modes]
-        held, missing = row.modes[: len(below + own)], row.modes[len(below + own) :]
-        free = not set(missing) & set(axes.y + axes.x + axes.z)
-        if own and below + own == held and free and row.pitch % size_of(builder.order(below)) == 0:
-            return axes._replace(**{Axes._fields[number]: own + missing}, padded=number)
-    return axes
-
-
-def _tile(groups: Sequence[Order], source: Tensor, scale: float = 1, warps: int = 8) -> Tile:
-    """64 x 64 with 8 warps was within 1% of the best tile over the ttc suite on an H200."""
-    area = int(scale * (8192 if itemsize(source.dtype) <= 2 else 4096))
-    sizes = [size_of(order) for order in groups]
-    sides = [1, 1, 1]
-    # Double the sides in turn while their axes are longer. Long axes take all the area that short ones
-    # leave, whatever their exact size, so that other sizes get the same tile.
-    for cap in (32, area):
-        while room := [i for i in (2, 1, 0) if sides[i] < (cap if sizes[i] >= 32 else sizes[i])]:
-            if sides[0] * sides[1] * sides[2] >= area:
-                break
-            sides[min(room, key=sides.__getitem__)] *= 2
-    threads = power_of_two(sides[0] * sides[1] * sides[2]) // 128
-    return Tile(sides[0], sides[1], sides[2], max(1, min(warps, threads)))
-
-
-def _broadcast(full: View) -> View:
-    return full._replace(axes=tuple(axis._replace(used=axis.modes != (Mode(0),)) for axis in full.axes))
+    modes = list(contraction.kept)
+    if is_complex(operand.dtype):
+        modes.append(PAIR)
+    rewrites = [CONJUGATE] if operand.conjugate else []
+    return scalars(operand, 0), scalars(output, 1), modes, rewrites
 
 
 def transpose(
@@ -171,48 +97,77 @@ def transpose(
     source: Tensor,
     target: Tensor,
     modes: Sequence[int],
-    twists: Sequence[PairRewrite] = (),
-    twist_pitch: int = 0,
+    rewrites: Sequence[PairRewrite] = (),
+    rewrite_pitch: int = 0,
     planes: tuple[Tensor, int] | None = None,
     tile: Tile | None = None,
     name: str = "transpose",
     row: Row | None = None,
 ) -> bool:
-    """Copy `source` to `target`: once for each twist, if any, `twist_pitch` scalars apart.
+    """Copy `source` to `target`: once for each rewrite, if any, `rewrite_pitch` scalars apart.
 
     `planes` has the rows' peak exponents and the distance between two planes of float16. Returns
     whether the launch also writes zeros from the end of the target's `row` to its pitch.
     """
     name = f"{name}_{source.dtype}"
-    if source.dtype == target.dtype and not twists:  # move bits, so that no NaN is touched
-        source, target = (x._replace(dtype=_BITS[itemsize(x.dtype)]) for x in (source, target))
-    axes = _axes(builder, source, target, modes, bool(twists), row)
-    orders = [builder.order(side) for side in (axes.rest, axes.y, axes.x, axes.z)]
-    stored = list(orders)
-    if row and axes.padded:  # the source's axis ends sooner, and so gives zeros for the padding
-        first = orders[axes.padded][0].mode
+    if source.dtype == target.dtype and not rewrites:  # move bits, so that no NaN is touched
+        bits = _BITS[itemsize(source.dtype)]
+        source, target = source._replace(dtype=bits), target._replace(dtype=bits)
+    axes = axes_for(builder, source, target, modes, bool(rewrites), row)
+    loaded = [builder.order(side) for side in (axes.rest, axes.y, axes.x, axes.z)]
+    stored = list(loaded)
+    if row and axes.padded is not None:  # the source's axis ends sooner, and so gives zeros for the padding
+        first = loaded[axes.padded][0].mode
         stored[axes.padded] = [Digit(first, row.pitch // target.stride(first))]
-    tile = tile or _tile(stored[1:], source)
-    tiles = [ceil_div(size_of(order), side) for order, side in zip(stored[1:], tile)]
-    tiles_x, tiles_z = (
-        variable(count) if size_of(order) >= 32 or count > 1 else 1
-        for count, order in zip(tiles[1:], stored[2:])
+    size_y, size_x, size_z = (size_of(stored[axis]) for axis in (Y, X, Z))
+    tile = tile or tile_for([size_y, size_x, size_z], source.dtype)
+    tiles_y, tiles_x, tiles_z = ceil_div(size_y, tile.m), ceil_div(size_x, tile.n), ceil_div(size_z, tile.k)
+
+    read = view(source, loaded, unmasked=[REST])
+    written = view(target, stored, unmasked=[REST])._replace(flipped=_stores_flipped(target, axes))
+    load_width = read.pointer.multiple // itemsize(source.dtype)
+    store_width = written.pointer.multiple // itemsize(target.dtype)
+    tiling = Tiling(
+        y=tile.m,
+        x=tile.n,
+        z=tile.k,
+        tiles_y=variable(tiles_y),
+        tiles_x=_tile_count(tiles_x, size_x),
+        tiles_z=_tile_count(tiles_z, size_z),
+        index_type=builder.index_type([source, target], loaded, copies=2 if planes else 1),
+        narrow_loads=store_width > 2 * load_width,
     )
-    index = builder.index_type([source, target], orders, copies=2 if planes else 1)
-    written = view(target, stored, unmasked=[0])
-    fastest = target.fastest_first(part.mode for part in (*orders[2], *orders[1]))[:1]
-    width = written.pointer.multiple // itemsize(target.dtype)
-    read = view(source, orders, unmasked=[0])
-    narrow_loads = width > 2 * (read.pointer.multiple // itemsize(source.dtype))
+    splitting = None
+    if planes:
+        peaks, plane_pitch = planes
+        splitting = Planes(
+            _broadcast(view(peaks, loaded, unmasked=[REST])), variable(plane_pitch, store_width)
+        )
     arguments = (
         read,
-        written._replace(flipped=bool(orders[2]) and fastest != [orders[2][0].mode]),
-        Tiling(tile.m, tile.n, tile.k, variable(tiles[0]), tiles_x, tiles_z, index, narrow_loads),
-        tuple(twists) or (PairRewrite(),),
-        variable(twist_pitch, width) if twist_pitch else 0,
-        planes and Planes(_broadcast(view(planes[0], orders, unmasked=[0])), variable(planes[1], width)),
+        written,
+        tiling,
+        tuple(rewrites) or (PairRewrite(),),
+        variable(rewrite_pitch, store_width) if rewrite_pitch else 0,
+        splitting,
     )
-    grid = size_of(orders[0]) * tiles[0] * tiles[1] * tiles[2]
+    blocks = size_of(loaded[REST]) * tiles_y * tiles_x * tiles_z
     name = f"{name}_{tile.m}x{tile.n}x{tile.k}"
-    builder.add(Launch("transpose.kernel.transpose", name, (grid, 1), arguments, tile.warps))
+    builder.add(Launch("transpose.kernel.transpose", name, (blocks, 1), arguments, tile.warps))
     return axes.padded is not None
+
+
+def _stores_flipped(target: Tensor, axes: Axes) -> bool:
+    """Loads run along x. Stores do too, if it starts with the target's fastest mode outside z."""
+    return bool(axes.x) and target.fastest_first(axes.x + axes.y)[0] != axes.x[0]
+
+
+def _tile_count(count: int, size: int) -> Variable | int:
+    """A constant for a short axis in one tile, which spares the kernel a division."""
+    return 1 if size < RUN and count <= 1 else variable(count)
+
+
+def _broadcast(full: View) -> View:
+    """The view without the axes along which its tensor is constant, so that each value is loaded once."""
+    constant = (Mode(stride=0),)
+    return full._replace(axes=tuple(axis._replace(used=axis.modes != constant) for axis in full.axes))

@@ -1,0 +1,66 @@
+"""Collects what a step is lowered to."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from math import prod
+
+from ..planner.dtypes import itemsize
+from ..planner.steps.contraction import Contraction, dense_strides
+from .launch import Launch, Schedule, Type
+from .modes import PAIR, PAIR_OUT, SPLIT, Digit, Order, Tensor, size_of
+from .views import INDEX_LIMIT
+
+
+class Builder:
+    """One step's launches and scratch buffers so far, and the extent of every mode that they use.
+
+    To pack an operand, a family takes a buffer from `dense`, `add`s the launch that fills it, and then adds
+    the launch that reads it.
+    """
+
+    def __init__(self, contraction: Contraction) -> None:
+        self.extents = {PAIR: 2, PAIR_OUT: 2, **dict(enumerate(contraction.extents))}
+        self._first_scratch = len(contraction.tensors)
+        self._scratch: list[int] = []
+        self._launches: list[Launch] = []
+
+    def order(self, modes: Iterable[int]) -> list[Digit]:
+        """One flat index over these modes, the first the fastest."""
+        return [Digit(mode, self.extents[mode]) for mode in modes]
+
+    def size(self, modes: Iterable[int]) -> int:
+        return prod([self.extents[mode] for mode in modes])
+
+    def bytes_of(self, tensor: Tensor) -> int:
+        """Of its elements, without any gaps between them."""
+        return self.size(tensor.strides) * itemsize(tensor.dtype)
+
+    def new_mode(self, extent: int) -> int:
+        """A mode of the lowering's own, such as a padded row."""
+        mode = min(SPLIT, *self.extents) - 1
+        self.extents[mode] = extent
+        return mode
+
+    def scratch(self, dtype: str, strides: Mapping[int, int], count: int) -> Tensor:
+        """A new buffer of `count` scalars."""
+        slot = self._first_scratch + len(self._scratch)
+        self._scratch.append(count * itemsize(dtype))
+        return Tensor(slot, dtype, strides)
+
+    def dense(self, dtype: str, modes: Sequence[int], copies: int = 1) -> Tensor:
+        """Scratch with these modes, fastest first, and room for so many copies end to end."""
+        return self.scratch(dtype, dense_strides(self.extents, modes), self.size(modes) * copies)
+
+    def add(self, launch: Launch) -> None:
+        self._launches.append(launch)
+
+    def schedule(self) -> Schedule:
+        return Schedule(tuple(self._launches), tuple(self._scratch))
+
+    def index_type(self, tensors: Iterable[Tensor], orders: Iterable[Order], copies: int = 1) -> Type:
+        """32-bit indices, unless an offset or an index of this launch needs more."""
+        farthest = max(self._farthest_offset(tensor) for tensor in tensors)
+        largest = max(copies * farthest, *map(size_of, orders))
+        return Type("int64" if largest >= INDEX_LIMIT else "int32")
+
+    def _farthest_offset(self, tensor: Tensor) -> int:
+        return sum(abs(stride) * (self.extents[mode] - 1) for mode, stride in tensor.strides.items())
