@@ -1,20 +1,23 @@
 """The choice of kernel and tile, against measurements and against the hardware's limits."""
 
-import csv
+import json
 import random
-from collections import defaultdict
 from statistics import geometric_mean, median
 
 import pytest
 
-from triton_einsum.planner.cost import step_seconds
+from benchmarks.fit import left_out, shipped
+from benchmarks.fit_data import grouped, timings
+from benchmarks.fit_problems import can_be_fitted, default_regrets, planner_problem, regrets, tile_problems
+from benchmarks.fit_search import errors, fit
+from triton_einsum.runtime.compile import tuning
 from triton_einsum.triton_kernels.gpu import DESCRIBED, H100
 from triton_einsum.triton_kernels.launch import Type, Variable, leaves
 from triton_einsum.triton_kernels.lowering import candidates, choose, schedule
 from triton_einsum.triton_kernels.modes import Digit, Tensor
 from triton_einsum.triton_kernels.views import view
 
-from ..support import DATA, LARGE, name_of, steps_of, suite
+from ..support import LARGE, name_of, steps_of, suite
 
 SUITES = {x["name"]: x for name in ("tccg", "ttc", "batch_matmul", "applied") for x in suite(name)}
 
@@ -25,35 +28,58 @@ def default(equation, shapes, dtype="float32", gpu=H100, scratch=None):
     return choice, schedule(step, choice, gpu)
 
 
-def measured():
-    """The H200's microseconds for each tile, at its best packing and split."""
-    times = defaultdict(dict)
-    for path in DATA.glob("measured/*.csv"):
-        for row in csv.DictReader(path.read_text().splitlines()):
-            if row["us"] and row["case"] in SUITES and row["kernel"] != "transpose":
-                tiles = times[row["case"], row["dtype"]]
-                tiles[row["tile"]] = min(tiles.get(row["tile"], 1e9), float(row["us"]))
-    return times
+@pytest.fixture(scope="module")
+def tile_fits():
+    return [fit(problem) for problem in tile_problems() if can_be_fitted(problem)]
 
 
-def test_default_tiles_are_near_the_best_measured():
-    """Where the default is a tile that was measured, and is not a remedy that the measurement lacked."""
-    ratios = []
-    for (name, dtype), tiles in measured().items():
-        choice, _ = default(SUITES[name]["equation"], SUITES[name]["shapes"], dtype)
-        tile = str(choice).partition(",")[0]
-        if tile in tiles and (choice.splits == 1 or min(tiles.values()) > 50) and name != "ccsd_ladder":
-            ratios.append(tiles[tile] / min(tiles.values()))
+def test_tile_rates_predict_the_cases_left_out_of_their_fit(tile_fits):
+    refitted = errors(left_out(tile_fits))
+    assert len(refitted) > 400 and geometric_mean(refitted) < 1.16
+    assert geometric_mean(errors(shipped(tile_fits))) < 1.05 * geometric_mean(refitted)
+
+
+@pytest.mark.parametrize("predict", [left_out, shipped])
+def test_tile_rates_pick_a_tile_near_the_fastest(tile_fits, predict):
+    ratios = regrets(predict(tile_fits)).values()
     assert len(ratios) > 100 and geometric_mean(ratios) < 1.03 and max(ratios) < 1.35
 
 
-def test_the_planners_times_are_near_the_measured():
-    ratios = []
-    for (name, dtype), tiles in measured().items():
-        (step,) = steps_of(SUITES[name]["equation"], SUITES[name]["shapes"], dtype)
-        ratios.append(step_seconds(*map(step.size, step.groups), dtype) * 1e6 / min(tiles.values()))
-    assert 0.85 < median(ratios) < 1.15  # the mean would follow the cases that lacked their remedy
-    assert sum(0.5 < ratio < 2 for ratio in ratios) > 0.85 * len(ratios)
+def test_default_tiles_are_near_the_best_measured():
+    """The whole rule, on every step whose default was timed. The shipped values have seen these cases."""
+    ratios = default_regrets().values()
+    assert len(ratios) > 75 and geometric_mean(ratios) < 1.03 and max(ratios) < 1.2
+
+
+def test_the_planners_rates_predict_the_cases_left_out_of_their_fit():
+    found = fit(planner_problem())
+    for predicted in (found.left_out(), found.shipped()):
+        ratios = [seconds / row.seconds for row, seconds in predicted.items()]
+        assert len(ratios) > 150 and 0.85 < median(ratios) < 1.15
+        assert sum(0.5 < ratio < 2 for ratio in ratios) > 0.85 * len(ratios)
+    refitted = geometric_mean(errors(found.left_out()))
+    assert refitted < 1.3 and geometric_mean(errors(found.shipped())) < 1.1 * refitted
+
+
+def test_a_fit_does_not_see_the_cases_that_it_is_scored_on(tile_fits):
+    assert all(len({row.fold for row in rows}) == 1 for rows in grouped(timings(), lambda x: x.case).values())
+    honest = tile_fits[0]
+    rows = [x._replace(seconds=9 * x.seconds) if x.fold == 0 else x for x in honest.problem.rows]
+    spoiled = fit(honest.problem._replace(rows=rows))
+    assert spoiled.by_fold[0] == honest.by_fold[0] and spoiled.by_fold[1] != honest.by_fold[1]
+
+
+def test_a_saved_choice_of_version_1_loads(tmp_path, monkeypatch):
+    monkeypatch.setattr(tuning, "tuned_folder", lambda: tmp_path)
+    (step,) = steps_of("ij,ij->", [(4096, 4096)] * 2)
+    winner = candidates(step, H100, "full", step.scratch_limit)[-1]
+    assert winner.splits > 1 and winner != choose(step, H100, "full", step.scratch_limit)
+    tuning.Winners(H100).put(step, "full", winner)
+    (path,) = tmp_path.iterdir()
+    fields = {"kernel": "multiply_sum", "tile": winner.tile, "shares": winner.splits, "method": ""}
+    fields |= {"swap": False, "pack": [False, False], "relay": False, "rounds": 1}
+    path.write_text(json.dumps({"version": 1, "gpu": "H100", "choice": fields}))
+    assert tuning.Winners(H100).choose(step, "full", step.scratch_limit) == winner
 
 
 @pytest.mark.parametrize(

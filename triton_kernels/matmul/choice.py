@@ -196,11 +196,13 @@ class Model:
         extra = self.store_seconds(orders, choice) if choice.splits == 1 else 0
         for i in (ROWS, COLUMNS):
             if choice.pack[i]:
-                packed = self.packed_bytes(i, self.product.compute, choice.method)
-                extra += _pass_seconds(self.operand_bytes[i] + packed)
+                extra += self.pack_seconds(i, choice.method)
             else:
                 extra += seconds * self.load_penalty(i, orders, choice, seconds)
         return extra
+
+    def pack_seconds(self, i: int, method: str) -> float:
+        return _pass_seconds(self.operand_bytes[i] + self.packed_bytes(i, self.product.compute, method))
 
     def load_penalty(self, i: int, orders: Orders, choice: Choice, seconds: float) -> float:
         """For reading an operand in place."""

@@ -35,7 +35,7 @@ class StoreWaste(NamedTuple):
     ragged: float  # where a short run ends inside a sector, which the memory must then read back
 
 
-# Estimates from the prototype's times, which determine them poorly: see `python -m benchmarks.fit`.
+# Estimates, and not fitted: `python -m benchmarks.fit` finds that the prototype's times determine neither.
 STORE_WASTE = StoreWaste(aligned=37, ragged=144)
 _LONG_RUN_BYTES = 256  # from here on, a ragged end is not told apart; not measured
 _WORST_STORE_PENALTY = 8  # not measured

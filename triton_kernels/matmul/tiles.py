@@ -2,9 +2,9 @@
 
 Rates are TFLOP/s for one multiprocessor of an H200. Other GPUs use the same table within their shared memory.
 
-The values are set to agree with the prototype's times, and are not the output of a fit. Those times cover
-only some of the tiles, and the other tiles' rates are guesses: `python -m benchmarks.fit` lists which is
-which, refits those that it can, and gives the errors of both.
+The values are estimates, which the prototype's times support only in part. About half of the tiles were timed
+too seldom, or never, and their rates are guesses. `python -m benchmarks.fit` names those, refits the others,
+and gives the errors of both the shipped and the refitted rates.
 """
 
 from collections.abc import Iterator
@@ -26,10 +26,10 @@ class Rated(NamedTuple):
     tile: Tile
     full: float  # TFLOP/s with as many blocks as the multiprocessor holds
     alone: float  # with one
-    ramp: int  # a tile's start and end, as so much more of K
+    ramp: float  # a tile's start and end, as so much more of K
 
 
-SPLIT3 = [
+_SPLIT3 = [
     Rated(Tile(128, 128, 64, 8, 3), 0.77, 0.77, 48),
     Rated(Tile(128, 64, 32, 4, 3), 0.69, 0.51, 12),
     Rated(Tile(64, 128, 32, 4, 3), 0.62, 0.47, 16),
@@ -41,7 +41,7 @@ SPLIT3 = [
     Rated(Tile(32, 16, 128, 4, 3), 0.15, 0.12, 24),
     Rated(Tile(16, 16, 32, 1, 2), 0.09, 0.04, 16),
 ]
-FLOAT64 = [
+_FLOAT64 = [
     Rated(Tile(64, 128, 16, 4, 3), 0.42, 0.33, 16),
     Rated(Tile(128, 64, 16, 4, 3), 0.415, 0.33, 8),
     Rated(Tile(64, 64, 16, 4, 3), 0.39, 0.25, 8),
@@ -50,7 +50,7 @@ FLOAT64 = [
     Rated(Tile(32, 32, 16, 2, 3), 0.22, 0.08, 8),
     Rated(Tile(16, 16, 16, 1, 2), 0.11, 0.03, 8),
 ]
-HALF = [
+_HALF = [
     Rated(Tile(128, 256, 64, 8, 3), 5.8, 5.8, 200),
     Rated(Tile(128, 128, 64, 4, 3), 5.1, 4.4, 80),
     Rated(Tile(128, 64, 64, 4, 3), 3.6, 2.6, 32),
@@ -72,7 +72,7 @@ _IEEE = [
 # Of one TF32 product over split3's three. On an H100 the prototype's best were 373 and 105 TFLOP/s.
 _TF32_SPEEDUP = 3.4
 _TF32_RAMP = 3  # a tile's start and end take as long as before, which is worth more terms; not measured
-_TF32 = [Rated(x.tile, _TF32_SPEEDUP * x.full, _TF32_SPEEDUP * x.alone, _TF32_RAMP * x.ramp) for x in SPLIT3]
+_TF32 = [Rated(x.tile, _TF32_SPEEDUP * x.full, _TF32_SPEEDUP * x.alone, _TF32_RAMP * x.ramp) for x in _SPLIT3]
 # From one figure: at 4096 cubed this gives 194 TFLOP/s, where the prototype had 198.
 PLANES = Rated(Tile(128, 128, 64, 8, 3), 1.55, 1.55, 96)
 TMA_TILES = [Tile(128, 256, 64, 8, 3), Tile(128, 128, 64, 8, 4), Tile(128, 128, 64, 4, 3)]  # only for tuning
@@ -104,8 +104,8 @@ def rated_tiles(compute: str, method: str, n: int, k: int) -> Iterator[Rated]:
 def table_for(compute: str, method: str) -> list[Rated]:
     """The fastest tile first."""
     if method == "native":
-        return FLOAT64 if compute == "float64" else HALF
-    return {"split3": SPLIT3, "tf32": _TF32, "ieee": _IEEE}[method]
+        return _FLOAT64 if compute == "float64" else _HALF
+    return {"split3": _SPLIT3, "tf32": _TF32, "ieee": _IEEE}[method]
 
 
 def _for_sum(tile: Tile, k: int) -> Tile:

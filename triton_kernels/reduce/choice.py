@@ -7,8 +7,7 @@ from ..gpu import SECTOR_BYTES, Gpu
 from ..rounding import ceil_div, power_of_two
 from .sums import Sum, sum_of
 
-# The rules' thresholds are not measured. The prototype's times support the tile of 4 x 256 for contiguous
-# sums, and `python -m benchmarks.fit` gives the distance from the best tile that it tried.
+# None of these is measured by itself. `python -m benchmarks.fit` scores the default where it was timed.
 _WARPS = 4
 _BLOCK_BYTES = 16 << 10  # in flight for each block: 128 for each thread
 _REGISTER_BYTES = 4  # a narrower number takes a whole register all the same

@@ -89,9 +89,7 @@ def _with_whole_row(builder: Builder, axes: Axes, row: Row, paired: bool) -> Axe
         missing = row.modes[len(start) :]
         begins_row = bool(own) and start + missing == row.modes
         available = axes.unused(missing) == missing
-        whole_steps = (
-            row.pitch % builder.size(below) == 0
-        )  # so that the axis ends just where the padding does
+        whole_steps = row.pitch % builder.size(below) == 0  # the axis can end where the padding does
         return own + missing if begins_row and available and whole_steps else None
 
     in_z = [mode for mode in axes.z if mode in row.modes]

@@ -15,13 +15,8 @@ from ..views import view
 from .axes import REST, RUN, WARPS, Axes, Row, X, Y, Z, axes_for, tile_for
 
 _BITS = {1: "int8", 2: "int16", 4: "int32", 8: "int64"}  # by bytes: a type in which nothing is interpreted
-_TILES = (
-    (1, WARPS),
-    (1, 4),
-    (0.25, 4),
-    (0.5, 4),
-    (2, 8),
-)  # times the usual area, and warps; the default first
+# The tiles to choose from, the default first: a multiple of the usual area, and warps.
+_TILES = ((1, WARPS), (1, 4), (0.25, 4), (0.5, 4), (2, 8))
 
 
 class PairRewrite(NamedTuple):
