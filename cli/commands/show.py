@@ -14,7 +14,8 @@ from ..files.inputs import Inputs, is_pipe
 def command(names: tuple[str, ...], as_json: bool) -> None:
     """Show each INPUT: shape, dtype, order, range, NaN count and a preview.
 
-    A file or a pipe of several arrays shows them all.
+    A file or a pipe of several arrays shows them all. Members that are no arrays of numbers are
+    mentioned on standard error.
 
     \b
     Examples:

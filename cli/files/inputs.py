@@ -9,6 +9,7 @@ from typing import IO, TYPE_CHECKING
 
 from ...planner.errors import EinsumError
 from ...runtime.arrays.blocks import MemoryArray, Source
+from ...runtime.arrays.dtypes import NotAnArray
 from ...runtime.arrays.file_array import FileArray
 from ...runtime.arrays.formats.containers import FOREIGN, container_at, kind_by_start, kind_of, module_of
 from ...runtime.arrays.formats.npy import MAGIC, MAGIC_BYTES, read_exactly, read_header, read_stream
@@ -52,7 +53,7 @@ class Inputs(ExitStack):
         self._magic: dict[str, bytes] = {}  # what has been read of each stream's next array
         self._archives: dict[str, Archive] = {}
         self._members: dict[tuple[str, str], FileArray | MemoryArray] = {}
-        self._remarks: dict[str, str] = {}  # by path, so that each is made once
+        self._remarks: dict[str, str] = {}  # by path or member, so that each is made once
         self.push(self._make_remarks)
 
     def open(self, text: str) -> Source:
@@ -81,10 +82,7 @@ class Inputs(ExitStack):
         if resolve(text) != Name(text):
             yield self.open(text)
         elif kind := self._kind(text, _shown(text)):
-            if not (members := self._names(text, kind)):
-                raise which_member(text, None, members)
-            for member in members:
-                yield self._named(Name(text, member), kind, f"{_shown(text)}:{member}")
+            yield from self._every_member(text, kind)
         else:
             yield self.open(text)
             while text in self._streams and (magic := read_exactly(self._streams[text], MAGIC_BYTES)):
@@ -93,6 +91,23 @@ class Inputs(ExitStack):
                     return
                 self._magic[text] = magic
                 yield self.open(text)
+
+    def _every_member(self, path: str, kind: str) -> Iterator[Source]:
+        """Passes over what is no array of numbers, unless there is nothing else."""
+        members = self._names(path, kind)
+        if not members:
+            raise which_member(path, None, members)
+        passed_over = []
+        for member in members:
+            try:
+                source = self._named(Name(path, member), kind, f"{_shown(path)}:{member}")
+            except NotAnArray as error:
+                passed_over.append(error)
+                self._remarks[f"{path}:{member}"] = f"not shown: {error}"
+            else:
+                yield source
+        if len(passed_over) == len(members):
+            raise passed_over[0]
 
     def _kind(self, path: str, shown: str) -> str | None:
         """The format of a file of named arrays. For a pipe, this reads the start of what comes next."""
@@ -162,10 +177,12 @@ class Inputs(ExitStack):
         return self._archives[path].members() if kind == "npz" else module_of(kind).members(path)
 
     def _named(self, name: Name, kind: str, shown: str) -> "FileArray | MemoryArray | LibraryArray":
-        """A file with one array needs no member."""
+        """A file with one array needs no member. Links count only in a file with no array of its own."""
         member = name.member
-        if member is None and len(members := self._names(name.path, kind)) == 1:
-            member = members[0]
+        if member is None:
+            own = module_of(kind).own_members(name.path) if kind == "hdf5" else []
+            members = own or self._names(name.path, kind)
+            member = members[0] if len(members) == 1 else None
         found = None if member is None else self._member(name.path, kind, member, shown)
         if found is None:
             raise which_member(name.path, member, self._names(name.path, kind))
@@ -178,6 +195,8 @@ class Inputs(ExitStack):
             return None
         if kind != "npz":
             found: LibraryArray | None = module_of(kind).open_member(path, member, shown)
+            if found and found.remark:
+                self._remarks[f"{path}:{member}"] = found.remark
             return found
         archive = self._archives[path]
         member = member if member in archive else member.removesuffix(".npy")

@@ -2,12 +2,13 @@
 
 import os
 import re
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from itertools import combinations
 from typing import NamedTuple
 
 from ...planner.errors import EinsumError
-from ...runtime.arrays.formats.containers import FOREIGN, SUFFIXES, container_at
+from ...runtime.arrays.formats.containers import FOREIGN, SUFFIXES, container_at, module_of
+from ...runtime.arrays.formats.npy import holds_several, is_npy
 from .names import STANDARD, readings
 
 _DESCRIPTORS = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/fd/")
@@ -61,6 +62,10 @@ def array_target(name: str) -> Target:
                 return Target(path)
     if match := _MEMBER.fullmatch(name):
         path, kind, member = match[1], SUFFIXES[match[2].lower()], match[3]
+        if member and os.path.isfile(path) and is_npy(path):
+            raise EinsumError(
+                f"{path} is a single .npy array, which can take no member; delete it, or name another output"
+            )
         if member or kind == "shards":
             return _member_target(path, kind, member)
         if member is not None or kind != "npz":  # numpy.load reads a bare array under that suffix too
@@ -114,8 +119,12 @@ def check_access(path: str) -> None:
 
 def check_replaceable(path: str) -> None:
     """For anything that is written as a whole file: an array, a report, a plan or a picture."""
-    if not is_stream(path) and container_at(path):
+    if is_stream(path) or not os.path.isfile(path):
+        return
+    if container_at(path):
         raise EinsumError(f"{path} holds named arrays, which would be lost; name another output")
+    if holds_several(path):
+        raise EinsumError(f"{path} holds several arrays, which would be lost; name another output")
 
 
 def check_apart(targets: Iterable[Target]) -> None:
@@ -141,5 +150,15 @@ def _file_key(path: str) -> Hashable:
 def _overlap(first: Target, second: Target) -> bool:
     if first.kind != "hdf5":
         return first.member == second.member
-    routes = ([x for x in target.member.split("/") if x not in ("", ".")] for target in (first, second))
-    return all(x == y for x, y in zip(*routes))  # one is the other, or a group above it
+    routes = [[x for x in target.member.split("/") if x not in ("", ".")] for target in (first, second)]
+    if _one_leads_on(*routes):
+        return True
+    # Links give a group several names.
+    return os.path.exists(first.path) and _one_leads_on(
+        *(module_of("hdf5").route_to(first.path, target.member) for target in (first, second))
+    )
+
+
+def _one_leads_on(first: Sequence[Hashable], second: Sequence[Hashable]) -> bool:
+    """Whether one route is the other, or ends at a group above it."""
+    return all(x == y for x, y in zip(first, second))

@@ -6,8 +6,9 @@ from typing import Any
 
 from ...planner.language.network import Operand
 from ...planner.memory.stage import Box
+from ..extras import optional
 from .blocks import Array, Bytes, as_block, index_of
-from .dtypes import dtype_name, numpy_dtype
+from .dtypes import NotAnArray, dtype_name, numpy_dtype
 from .tiles import Tiles, regular_starts
 
 
@@ -17,10 +18,19 @@ def filters_of(dataset: Any) -> list[int]:
     return [settings.get_filter(i)[0] for i in range(settings.get_nfilters())]
 
 
+def require_numbers(dataset: Any, name: str) -> None:
+    """h5py shows these as Python objects, which they are not in the file."""
+    if optional("h5py", "hdf5").check_string_dtype(dataset.dtype):
+        raise NotAnArray(f"{name} holds text, not numbers")
+    if dataset.dtype.hasobject:
+        raise NotAnArray(f"{name} holds references or items of varying length, not an array of numbers")
+
+
 class DatasetArray:
     """Its values are those of `numpy.asarray(dataset)`."""
 
     def __init__(self, dataset: Any) -> None:
+        require_numbers(dataset, "an operand")
         self.operand = Operand(dataset.shape, dtype_name(dataset.dtype, "an operand"))
         self.identity: Hashable = id(dataset)
         self._fetch = partial(_fetch, dataset, self.operand.dtype)

@@ -12,6 +12,10 @@ from ...planner.errors import EinsumError
 _KINDS = "buifc"  # each can be cast to those after it
 
 
+class NotAnArray(EinsumError):
+    """What is named is no array of numbers: text, say, or a broken link. A listing may pass over it."""
+
+
 @cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
     if name != "bfloat16":
@@ -40,8 +44,8 @@ def dtype_name(dtype: np.dtype[Any], owner: str) -> str:
     if name in DTYPES:
         return name
     if dtype.hasobject:
-        raise EinsumError(f"{owner} holds Python objects, which are never unpickled; save it as numbers")
-    raise EinsumError(
+        raise NotAnArray(f"{owner} holds Python objects, which are never unpickled; save it as numbers")
+    raise NotAnArray(
         f"{owner} has unsupported dtype {dtype}; convert it to a bool, int, float or complex type"
     )
 

@@ -3,8 +3,8 @@
 import os
 import resource
 import shutil
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -14,38 +14,18 @@ from ....planner.errors import EinsumError
 from ....planner.language.network import Operand
 from ...extras import optional
 from ..blocks import Array, blocks, index_of, whole
+from ..dataset_array import require_numbers
 from ..dtypes import dtype_name, numpy_dtype
 from ..file_array import FileArray
-from . import matlab, netcdf
-from .hdf5_links import Walk, opened, parts_of, shown_name, stored_name
+from ..tiles import regular_starts
+from . import hdf5_scales, matlab, netcdf
+from .hdf5_links import Walk, address_of, opened, parts_of, stored_name
+from .hdf5_members import is_array, members, own_members
 from .hdf5_storage import Storage, require_filters
 from .hdf5_values import Decode, decoder_of
-from .library_array import LibraryArray
+from .library_array import LibraryArray, Stored
 
-
-def members(path: str) -> list[str]:
-    """The file's datasets. A file with none may be an index, so then its links to datasets."""
-    with opened(path) as file:
-        objects: list[bytes] = []
-        optional("h5py", "hdf5").h5o.visit(file.id, objects.append)
-        found = [x for x in objects if _is_array(file[x])]
-        if matlab.is_matlab_file(file):
-            found = [x for x in found if matlab.is_listed(x, file[x])]
-        elif not found:
-            links: list[bytes] = []
-            file.id.links.visit(links.append)
-            found = [x for x in links if _leads_to_array(file, x)]
-    return [f"/{shown_name(x)}" for x in found]
-
-
-def _is_array(item: Any) -> bool:
-    return getattr(item, "shape", None) is not None and not netcdf.is_bare_dimension(item)
-
-
-def _leads_to_array(file: Any, link: bytes) -> bool:
-    with suppress(EinsumError), Walk("") as walk:
-        return _is_array(walk.find(file, link))
-    return True  # it is broken, and opening it will say how
+__all__ = ["check_target", "members", "open_member", "own_members", "route_to", "write"]
 
 
 def open_member(path: str, member: str, name: str) -> LibraryArray | None:
@@ -53,29 +33,41 @@ def open_member(path: str, member: str, name: str) -> LibraryArray | None:
     with opened(path) as file, Walk(name) as walk:
         location = stored_name(member)
         dataset = walk.find(file, location)
-        if dataset is not None and netcdf.is_bare_dimension(dataset):
+        is_shadowed = dataset is not None and hdf5_scales.is_bare_dimension(dataset)
+        if is_shadowed:
             location = netcdf.shadowed_variable(location)
             dataset = walk.find(file, location)
         if dataset is not None:
             matlab.require_numbers(dataset, name)
-        if not _is_array(dataset):
+        if not is_array(dataset):
             return None
+        require_numbers(dataset, name)
+        decode, reverse = decoder_of(dataset, name), matlab.is_variable(dataset)
+        operand = _operand(dataset, decode, reverse, name)
         storage = Storage(dataset, name)
         require_filters(storage.filters, name)
         linked = walk.files | storage.files
-        decode, reverse = decoder_of(dataset, name), matlab.is_variable(dataset)
-        operand = _operand(dataset, decode, reverse, name)
-    starts = storage.chunk_starts if all(operand.shape) else None
-    return LibraryArray(
-        os.path.abspath(path),
-        member,
-        operand,
-        _Reader(name, location, decode, reverse, frozenset(linked)),
-        status,
-        whole(operand.shape),
-        linked=tuple(linked.items()),
-        chunk_starts=starts[::-1] if starts and reverse else starts,
-    )
+        padded = not reverse and operand.shape != dataset.shape
+        starts = storage.chunk_starts if all(operand.shape) else None
+        if starts and padded and dataset.chunks:
+            starts = regular_starts(operand.shape, dataset.chunks)
+
+        raw = _Reader(os.path.abspath(path), name, location, frozenset(linked))
+        same_axes = not (reverse or padded or is_shadowed)
+        is_decoded = decode is not np.asarray or not same_axes
+        unapplied = netcdf.unapplied_packing(dataset)
+        return LibraryArray(
+            raw.path,
+            member,
+            operand,
+            replace(raw, decode=decode, reverse=reverse, padded_dtype=operand.dtype if padded else None),
+            status,
+            whole(operand.shape),
+            linked=tuple(linked.items()),
+            chunk_starts=starts[::-1] if starts and reverse else starts,
+            stored=Stored(raw, dataset.dtype.name, same_axes) if is_decoded else None,
+            remark=f"{name} is read as stored, since its {unapplied} is not one number" if unapplied else "",
+        )
 
 
 def _operand(dataset: Any, decode: Decode, reverse: bool, name: str) -> Operand:
@@ -86,34 +78,47 @@ def _operand(dataset: Any, decode: Decode, reverse: bool, name: str) -> Operand:
     dtype = dtype_name(decoded, name)
     if reverse:
         return Operand(dataset.shape[::-1], dtype, name, order=tuple(reversed(range(dataset.ndim))))
-    return Operand(dataset.shape, dtype, name)
+    is_variable = decoded.kind != "V" and hdf5_scales.is_netcdf(dataset)
+    shape = hdf5_scales.netcdf_shape(dataset) if is_variable else dataset.shape
+    needs_nan = shape != dataset.shape and decoded.kind not in "fc"
+    return Operand(shape, "float64" if needs_nan else dtype, name)
 
 
 @dataclass(frozen=True, eq=False)
 class _Reader:
     """Fetches blocks of one dataset, in this process or on a cluster's worker."""
 
+    path: str
     name: str
     location: bytes
-    decode: Decode
-    reverse: bool  # whether the operand's axes are the dataset's, backwards
     linked: frozenset[str]
+    decode: Decode = np.asarray
+    reverse: bool = False  # whether the operand's axes are the dataset's, backwards
+    padded_dtype: str | None = None  # of an operand that goes on past the dataset's end, as NaN
 
-    def __call__(self, path: str, _member: str, slices: tuple[slice, ...]) -> Array:
-        _prepare_process(self, path)
-        with opened(path) as file:
+    def __call__(self, slices: tuple[slice, ...]) -> Array:
+        _prepare_process(self)
+        with opened(self.path) as file:
             dataset = file[self.location]
-            stored = dataset[slices[::-1] if self.reverse else slices]
+            stored = dataset[slices[::-1] if self.reverse else slices]  # h5py cuts a slice at the end
             if self.linked:
                 _require_spare_descriptor(self.name)
         values = self.decode(np.asarray(stored))
+        if self.padded_dtype:
+            return _padded(values, slices, self.padded_dtype)
         return values.T if self.reverse else values
 
 
+def _padded(values: Array, slices: tuple[slice, ...], dtype: str) -> Array:
+    block = np.full([len(range(x.start, x.stop, x.step)) for x in slices], np.nan, dtype)
+    block[index_of(whole(values.shape))] = values
+    return block
+
+
 @lru_cache(64)
-def _prepare_process(reader: _Reader, path: str) -> None:
+def _prepare_process(reader: _Reader) -> None:
     """A worker has its own filters, and its own folder and environment in which HDF5 looks for files."""
-    with opened(path) as file, Walk(reader.name) as walk:
+    with opened(reader.path) as file, Walk(reader.name) as walk:
         storage = Storage(walk.find(file, reader.location), reader.name)
     require_filters(storage.filters, reader.name)
     if storage.files:  # HDF5 holds open every source that a block meets
@@ -149,7 +154,7 @@ def check_target(path: str, member: str, dtype: str) -> None:
         for depth, part in enumerate(parts, 1):
             if not item.id.links.exists(part):
                 return
-            item = walk.find(item, part)
+            parent, item = item, walk.find(item, part)
             if walk.files:
                 raise EinsumError(f"{member} in {path} is a link to another file; name that file instead")
             if depth < len(parts) and not isinstance(item, h5py.Group):
@@ -158,6 +163,28 @@ def check_target(path: str, member: str, dtype: str) -> None:
                 )
         if isinstance(item, h5py.Group | h5py.Datatype):
             raise EinsumError(f"{member} in {path} is a group or a named type; choose another name")
+        if _is_hard_link(parent, parts[-1]) and hdf5_scales.is_in_use(item):
+            raise EinsumError(
+                f"{member} in {path} is a dimension scale, which other datasets refer to; choose another name"
+            )
+
+
+def _is_hard_link(group: Any, name: bytes) -> bool:
+    """Replacing any other link leaves what it leads to."""
+    return bool(group.id.links.get_info(name).type == optional("h5py", "hdf5").h5l.TYPE_HARD)
+
+
+def route_to(path: str, member: str) -> list[Hashable]:
+    """Where a member would be written: the last group on its way that exists, and the names from there.
+
+    It is the same through whatever links that group is reached.
+    """
+    parts = parts_of(stored_name(member))
+    with opened(path) as file, Walk(f"{member} in {path}") as walk:
+        group = file
+        while len(parts) > 1 and hasattr(inner := walk.find(group, parts[0]), "keys"):
+            group, parts = inner, parts[1:]
+        return [(group.file.filename, address_of(group)), *parts]
 
 
 def write(old: str | None, new: str, member: str, array: FileArray) -> None:
@@ -167,10 +194,13 @@ def write(old: str | None, new: str, member: str, array: FileArray) -> None:
     operand = array.operand
     dtype = "V2" if operand.dtype == "bfloat16" else numpy_dtype(operand.dtype)
     *parents, last = parts_of(stored_name(member))
-    with optional("h5py", "hdf5").File(new, "a") as group:
+    h5py = optional("h5py", "hdf5")
+    with h5py.File(new, "a") as group:
         for part in parents:
             group = group[part] if group.id.links.exists(part) else group.create_group(_for_h5py(part))
         if group.id.links.exists(last):
+            if _is_hard_link(group, last) and h5py.h5o.get_info(group[last].id).rc == 1:  # its only name
+                hdf5_scales.detach(group[last])
             del group[last]
         dataset = group.create_dataset(_for_h5py(last), operand.shape, dtype)
         for box, block in blocks(array):

@@ -9,6 +9,7 @@ import numpy as np
 
 from ....planner.errors import EinsumError
 from ...extras import optional
+from ..dtypes import NotAnArray
 
 MOST_LINKS = 16  # that HDF5 follows for one name: H5L_NUM_LINKS
 
@@ -44,6 +45,11 @@ def text_attribute(item: Any, key: str) -> str:
     """However its writer stored the string; empty if there is none."""
     text = next(iter(np.ravel(item.attrs.get(key, ""))), "")
     return shown_name(text) if isinstance(text, bytes) else str(text)
+
+
+def address_of(item: Any) -> int:
+    """Where a group or a dataset is in its file: the same under each of its names."""
+    return int(optional("h5py", "hdf5").h5o.get_info(item.id).addr)
 
 
 def parts_of(name: bytes) -> list[bytes]:
@@ -95,18 +101,18 @@ class Walk(ExitStack):
             return group[part]
         self._links += 1
         if self._links > MOST_LINKS:
-            raise EinsumError(f"{self.name} leads through a loop of links, or more than {MOST_LINKS} of them")
+            raise NotAnArray(f"{self.name} leads through a loop of links, or more than {MOST_LINKS} of them")
         if kind == kinds.TYPE_SOFT:
             return self.find(group, group.id.links.get_val(part))
         stored_target, inner = group.id.links.get_val(part)
         target = os.fsdecode(stored_target)
         path = locate(target, group.file.filename, os.environ.get("HDF5_EXT_PREFIX", "").split(":"))
         if path is None:
-            raise EinsumError(f"{self.name} is a link to another file, {target}, which is missing")
+            raise NotAnArray(f"{self.name} is a link to another file, {target}, which is missing")
         self.files.setdefault(path, os.stat(path))
         item = self.find(self.enter_context(opened(path)), inner)
         if item is None:
-            raise EinsumError(
+            raise NotAnArray(
                 f"{self.name} is a link to another file, {path}, which has no {shown_name(inner)}"
             )
         return item

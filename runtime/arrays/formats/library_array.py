@@ -4,18 +4,27 @@ import os
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from ....planner.errors import EinsumError
 from ....planner.language.network import Operand
 from ....planner.memory.stage import Box
-from ..blocks import Array, Bytes, as_block
+from ..blocks import Array, Bytes, as_block, blocks
 from ..dtypes import numpy_dtype
 from ..file_array import file_identity, stamp_of
 from ..tiles import ChunkStarts, Tiles, starts_within
 
-Fetch = Callable[[str, str, tuple[slice, ...]], Array]  # path, member, and slices with positive steps
+Fetch = Callable[[tuple[slice, ...]], Array]  # a block of the whole member, by slices with positive steps
+
+
+class Stored(NamedTuple):
+    """A member as it is in the file, before it is decoded."""
+
+    fetch: Fetch
+    dtype: str
+    same_axes: bool  # whether an index means the same element before and after
 
 
 @dataclass(frozen=True)
@@ -29,10 +38,12 @@ class LibraryArray:
     # The other files on the way to its data, or that hold it, as they were when it was opened.
     linked: tuple[tuple[str, os.stat_result], ...] = ()
     chunk_starts: ChunkStarts | None = None  # of the whole member, if it is stored in compressed chunks
+    stored: Stored | None = None  # if its values are decoded from other numbers
+    remark: str = ""  # what its user should know about how it is read
 
     @property
     def place(self) -> Hashable:
-        """Checkpoints store this, so it must stay the same for the same data in every release."""
+        """Checkpoints store this, so a change to it needs a migration there."""
         return self.member, str(self.indices), *(stamp_of(status) for _, status in self.linked)
 
     @property
@@ -46,6 +57,15 @@ class LibraryArray:
         order = tuple(list(kept).index(axis) for axis in self.operand.order if axis in kept)
         operand = self.operand._replace(shape=tuple(map(len, kept.values())), order=order)
         return replace(self, operand=operand, indices=tuple(indices))
+
+    def is_as_stored(self) -> bool:
+        """Whether decoding changes nothing. This may read all of it."""
+        if self.stored is None:
+            return True
+        if not self.stored.same_axes or self.stored.dtype != self.operand.dtype:
+            return False
+        pairs = zip(blocks(self), blocks(replace(self, fetch=self.stored.fetch)))
+        return all(decoded.tobytes() == raw.tobytes() for (_, decoded), (_, raw) in pairs)
 
     def __post_init__(self) -> None:
         _ = self.tiles  # made now, since threads that each made their own would each inflate every chunk
@@ -74,7 +94,7 @@ class LibraryArray:
         wanted = [x[next(spans)] if isinstance(x, range) else range(x, x + 1) for x in self.indices]
         self._require_unchanged()
         try:
-            found = np.asarray(self.fetch(self.path, self.member, tuple(map(_ascending, wanted))))
+            found = np.asarray(self.fetch(tuple(map(_ascending, wanted))))
         finally:
             self._require_unchanged()
         dtype = numpy_dtype(self.operand.dtype)

@@ -8,9 +8,11 @@ import numpy as np
 from ....planner.errors import EinsumError
 from ..blocks import Array
 from .hdf5_links import text_attribute
+from .hdf5_scales import is_netcdf, netcdf_shape
 
 _PACKING = ("scale_factor", "add_offset")
-_MARKING = ("_FillValue", "missing_value", "valid_range", "valid_min", "valid_max")
+_MISSING = ("_FillValue", "missing_value")
+_BOUNDS = ("valid_range", "valid_min", "valid_max")
 
 # What stands where nothing was written, from netcdf.h. Bytes have too few values for one to mean that.
 _DEFAULT_FILLS = {
@@ -23,7 +25,6 @@ _DEFAULT_FILLS = {
     "float32": 9.969209968386869e36,
     "float64": 9.969209968386869e36,
 }
-_BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable"  # starts the NAME of its dataset
 _SHADOWED_PREFIX = b"_nc4_non_coord_"  # of the dataset of a variable that has the name of a dimension
 
 
@@ -62,10 +63,6 @@ class Packing:
         return stored + offset if offset else stored
 
 
-def is_bare_dimension(dataset: Any) -> bool:
-    return text_attribute(dataset, "NAME").startswith(_BARE_DIMENSION)
-
-
 def shadowed_variable(dimension: bytes) -> bytes:
     """Where the variable is that has this dimension's name, and is not its coordinate."""
     group, slash, name = dimension.rpartition(b"/")
@@ -76,13 +73,17 @@ def packing_of(dataset: Any, name: str) -> Packing | None:
     """None for a dataset that is read as it is stored."""
     if dataset.dtype.kind not in "iuf":
         return None
+    in_netcdf = is_netcdf(dataset)
+    # Other programs use the names of the bounds in their own ways, and have no default fill.
+    if not in_netcdf and (unapplied_packing(dataset) or not _has_any(dataset, _PACKING + _MISSING)):
+        return None
     dtype = np.dtype(dataset.dtype.name)
     unsigned = dtype.kind == "i" and text_attribute(dataset, "_Unsigned") in ("true", "True")
     stored = np.dtype(f"u{dtype.itemsize}") if unsigned else dtype
-    default_fill = np.array([_DEFAULT_FILLS[dtype.name]] if dtype.name in _DEFAULT_FILLS else [], dtype)
-    # netCDF gives HDF5 its default as the dataset's fill value, and writes no attribute for it.
-    filled_by_netcdf = dtype.kind == "f" and _has_own_fill(dataset) and dataset.fillvalue in default_fill
-    if not (filled_by_netcdf or any(key in dataset.attrs for key in _PACKING + _MARKING)):
+    has_default = in_netcdf and dtype.name in _DEFAULT_FILLS
+    default_fill = np.array([_DEFAULT_FILLS[dtype.name]] if has_default else [], dtype)
+    is_plain_integer = dtype.kind != "f" and not _has_any(dataset, _PACKING + _MISSING + _BOUNDS)
+    if is_plain_integer and netcdf_shape(dataset) == dataset.shape:
         return Packing(stored, None, None, (), None, None) if unsigned else None
 
     def markers(key: str) -> list[Any]:
@@ -96,9 +97,21 @@ def packing_of(dataset: Any, name: str) -> Packing | None:
     return Packing(stored, scale, offset, (*fills, *markers("missing_value")), *bounds)
 
 
-def _has_own_fill(dataset: Any) -> bool:
-    user_defined = 2  # H5D_FILL_VALUE_USER_DEFINED
-    return bool(dataset.id.get_create_plist().fill_value_defined() == user_defined)
+def unapplied_packing(dataset: Any) -> str | None:
+    """Outside netCDF, an attribute that has a name of netCDF's but another meaning, such as a scale for
+    each channel. Nothing tells along which axis that would go."""
+    odd = (key for key in _PACKING if key in dataset.attrs and not _is_one_number(dataset.attrs[key]))
+    key = next(odd, None)
+    return key if key and not is_netcdf(dataset) else None
+
+
+def _has_any(dataset: Any, keys: tuple[str, ...]) -> bool:
+    return any(key in dataset.attrs for key in keys)
+
+
+def _is_one_number(attribute: Any) -> bool:
+    given = np.ravel(attribute)
+    return given.size == 1 and given.dtype.kind in "iuf"
 
 
 def _exactly_as(dtype: np.dtype[Any], attribute: Any) -> Array:
@@ -115,7 +128,6 @@ def _exactly_as(dtype: np.dtype[Any], attribute: Any) -> Array:
 def _number(dataset: Any, key: str, name: str) -> Any:
     if key not in dataset.attrs:
         return None
-    given = np.ravel(dataset.attrs[key])
-    if given.size != 1 or given.dtype.kind not in "iuf":
+    if not _is_one_number(dataset.attrs[key]):
         raise EinsumError(f"{name} cannot be unpacked: its {key} is not one number")
-    return given[0]
+    return np.ravel(dataset.attrs[key])[0]

@@ -14,6 +14,7 @@ from ....planner.dtypes import itemsize
 from ....planner.errors import EinsumError
 from ....planner.language.network import MAX_RANK, Operand
 from ....planner.text import shorten
+from ...reading import reading
 from ..blocks import PIECE_BYTES, MemoryArray, as_block, whole
 from ..dtypes import dtype_name
 from ..file_array import FileArray
@@ -73,6 +74,22 @@ def read_header(stream: IO[bytes], magic: bytes, name: str) -> Header:
         raise EinsumError(f"{name} has a damaged header (shape {shorten(str(shape))}); save it again")
     order = tuple(reversed(range(len(shape)))) if fortran and len(shape) > 1 else ()
     return Header(Operand(tuple(map(int, shape)), dtype_name(dtype, name), name, order), not dtype.isnative)
+
+
+def is_npy(path: str) -> bool:
+    with reading(path), open(path, "rb") as file:
+        return file.read(len(MAGIC)) == MAGIC
+
+
+def holds_several(path: str) -> bool:
+    """Whether a second array follows the first, as after two calls of `numpy.save` on one open file."""
+    with reading(path), open(path, "rb") as file:
+        try:
+            header = read_header(file, file.read(MAGIC_BYTES), path)
+            header.require(os.fstat(file.fileno()).st_size - file.tell())
+        except EinsumError:  # it has no first array
+            return False
+        return os.pread(file.fileno(), len(MAGIC), file.tell() + header.data_bytes) == MAGIC
 
 
 def read_stream(stream: IO[bytes], header: Header, workspace: Workspace) -> FileArray | MemoryArray:

@@ -17,6 +17,7 @@ from ....planner.language.network import MAX_RANK, Operand
 from ...extras import optional
 from ...reading import reading
 from ..blocks import Array, blocks, box_bytes, read_block, whole
+from ..dtypes import NotAnArray
 from ..file_array import FileArray
 from .library_array import LibraryArray
 from .member_names import require_utf8
@@ -85,7 +86,7 @@ def open_member(path: str, member: str, name: str) -> LibraryArray | None:
         return None
     code, shape, offset, _ = tensors[member]
     if code not in _DTYPES and code not in _FLOAT8:
-        raise EinsumError(f"{name} has unsupported dtype {code}; convert it to float8 or wider")
+        raise NotAnArray(f"{name} has unsupported dtype {code}; convert it to float8 or wider")
     if len(shape) > MAX_RANK:
         raise EinsumError(f"{name} has {len(shape)} axes; an array has {MAX_RANK} at most")
     path = os.path.abspath(path)
@@ -95,7 +96,7 @@ def open_member(path: str, member: str, name: str) -> LibraryArray | None:
     return LibraryArray(path, member, operand, fetch, status, whole(shape))
 
 
-def _fetch(stored: FileArray, float8: str | None, _path: str, _name: str, slices: tuple[slice, ...]) -> Array:
+def _fetch(stored: FileArray, float8: str | None, slices: tuple[slice, ...]) -> Array:
     part = stored.sliced([range(x.start, x.stop, x.step) for x in slices])
     block = read_block(part, whole(part.operand.shape))
     if float8 is None:

@@ -77,11 +77,7 @@ def test_a_variable_with_the_name_of_a_dimension():
 def test_plain_datasets_are_not_decoded():
     with h5py.File("x.h5", "w") as file:
         file.create_dataset("counts", data=i2([-32767, 7]), fillvalue=7).attrs["units"] = "K"
-        file["odd"] = i2([1, 2])
-        file["odd"].attrs["scale_factor"] = "half"
     assert_same(read("x.h5:counts"), i2([-32767, 7]))
-    with pytest.raises(EinsumError, match="scale_factor is not one number"):
-        read("x.h5:odd")
 
 
 MATRIX = np.arange(6.0).reshape(2, 3)
@@ -167,7 +163,7 @@ def test_complex_pairs(real, imaginary, stored, dtype, step):
 def test_other_types_are_refused(dtype):
     with h5py.File("x.h5", "w") as file:
         file.create_dataset("z", (3,), dtype)
-    with pytest.raises(EinsumError, match=r"^x\.h5:z (has unsupported dtype|holds Python objects)"):
+    with pytest.raises(EinsumError, match=r"^x\.h5:z (has unsupported dtype|holds text)"):
         read("x.h5:z")
 
 

@@ -1,0 +1,121 @@
+"""Dimension scales: the datasets that label the axes of others, and that are netCDF's dimensions."""
+
+import os
+from collections import defaultdict
+from collections.abc import Hashable
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from ...extras import optional
+from ..file_array import file_identity
+from .hdf5_links import address_of, opened, text_attribute
+
+_BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable"  # starts the NAME of its dataset
+_FILE_MARKS = ("_NCProperties", "_nc3_strict")  # attributes of the root group
+_DIMENSION_NUMBER = "_Netcdf4Dimid"
+_AXIS_NUMBERS = "_Netcdf4Coordinates"  # the number of each axis's dimension
+
+
+def is_bare_dimension(dataset: Any) -> bool:
+    return text_attribute(dataset, "NAME").startswith(_BARE_DIMENSION)
+
+
+def is_netcdf(dataset: Any) -> bool:
+    """netCDF marks its files from version 4.4.1 on. In older ones, only the dimensions tell."""
+    if any(key in dataset.file.attrs for key in _FILE_MARKS):
+        return True
+    scales = [scale for _, scale in _attached(dataset)]
+    return any(_DIMENSION_NUMBER in x.attrs or is_bare_dimension(x) for x in (dataset, *scales))
+
+
+def netcdf_shape(dataset: Any) -> tuple[int, ...]:
+    """An unlimited dimension is as long as its longest variable. Each dataset ends where its writing did."""
+    shape: tuple[int, ...] = dataset.shape
+    if None not in dataset.maxshape:
+        return shape
+    path = dataset.file.filename
+    return _netcdf_shapes(path, file_identity(os.stat(path))).get(address_of(dataset), shape)
+
+
+@lru_cache(16)
+def _netcdf_shapes(path: str, _identity: Hashable) -> dict[int, tuple[int, ...]]:
+    """By each variable's address. One survey serves all, for as long as the file has this identity."""
+    with opened(path) as file:
+        variables = _dimensions_by_variable(file)
+        lengths: dict[int, int] = defaultdict(int)
+        for variable, dimensions in variables:
+            for axis, dimension in dimensions.items():
+                lengths[dimension] = max(lengths[dimension], variable.shape[axis])
+        shapes = {}
+        for variable, dimensions in variables:
+            shape = list(variable.shape)
+            for axis, dimension in dimensions.items():
+                if variable.maxshape[axis] is None:
+                    shape[axis] = lengths[dimension]
+            shapes[address_of(variable)] = tuple(shape)
+    return shapes
+
+
+def is_in_use(dataset: Any) -> bool:
+    """Whether it is the scale of another dataset."""
+    if not dataset.is_scale:
+        return False
+    own = address_of(dataset)
+    if any(address_of(scale) == own for x in _datasets(dataset.file) for _, scale in _attached(x)):
+        return True
+    variables = _dimensions_by_variable(dataset.file)
+    return any(own in dimensions.values() for x, dimensions in variables if address_of(x) != own)
+
+
+def detach(dataset: Any) -> None:
+    """Before a dataset is deleted, since each of its scales has a reference back to it."""
+    for axis, scale in _attached(dataset):
+        if optional("h5py", "hdf5").h5ds.is_attached(dataset.id, scale.id, axis):
+            dataset.dims[axis].detach_scale(scale)
+
+
+def _datasets(file: Any) -> list[Any]:
+    names: list[bytes] = []
+    optional("h5py", "hdf5").h5o.visit(file.id, names.append)
+    items = (file[name] for name in names)
+    return [x for x in items if getattr(x, "shape", None)]
+
+
+def _attached(dataset: Any) -> list[tuple[int, Any]]:
+    """Each axis that has a scale, with that scale. One that was deleted or left in another file is none."""
+    listed = dataset.attrs.get("DIMENSION_LIST")
+    if not isinstance(listed, np.ndarray) or listed.shape != (dataset.ndim,):
+        return []
+    found = []
+    for axis, references in enumerate(listed):
+        for reference in np.ravel(references):
+            try:
+                scale = dataset.file[reference]
+            except (KeyError, OSError, TypeError, ValueError):  # as h5py finds it to lead nowhere
+                continue
+            if getattr(scale, "is_scale", False):
+                found.append((axis, scale))
+    return found
+
+
+def _dimensions_by_variable(file: Any) -> list[tuple[Any, dict[int, int]]]:
+    """Each netCDF variable, with the address of each axis's dimension."""
+    datasets = _datasets(file)
+    numbered = {
+        int(number): address_of(x)
+        for x in datasets
+        if x.is_scale
+        for number in np.ravel(x.attrs.get(_DIMENSION_NUMBER, []))
+    }
+
+    def dimensions(variable: Any) -> dict[int, int]:
+        if not variable.is_scale:
+            return {axis: address_of(scale) for axis, scale in _attached(variable)}
+        # A scale can have no scales, so a coordinate of several axes gives the others by number.
+        numbers = np.ravel(variable.attrs.get(_AXIS_NUMBERS, []))[: variable.ndim]
+        others = {axis: numbered[number] for axis, number in enumerate(numbers) if number in numbered}
+        return others | {0: address_of(variable)}
+
+    return [(x, dimensions(x)) for x in datasets if not is_bare_dimension(x)]
