@@ -59,12 +59,12 @@ def command(output: str | None, **given: Any) -> int:
     from ..files.inputs import Inputs
     from ..files.outputs import Destination
     from ..jobs.job import open_job
-    from ..jobs.run import CheckFailed, Settings, check_apart, run
+    from ..jobs.run import CheckFailed, Settings, check_outside_checkpoint, run
 
     settings = Settings(options.planning_from(given), *(given[name] for name in Settings._fields[1:]))
     destination = Destination(output)
     if settings.checkpoint:
-        check_apart(destination, settings.checkpoint)
+        check_outside_checkpoint(destination, settings.checkpoint)
     with Workspace(destination.folder) as workspace, Inputs(workspace) as inputs:
         try:
             run(request, open_job(request, inputs), destination, workspace, settings)

@@ -68,7 +68,7 @@ def engine_for(settings: Settings) -> Iterator["Device | Cluster"]:
         yield cluster
 
 
-def check_apart(destination: Destination, checkpoint: str) -> None:
+def check_outside_checkpoint(destination: Destination, checkpoint: str) -> None:
     """The checkpoint's folder is locked during the job and removed after it, so it can hold no output."""
     if destination.stream:
         return
@@ -153,6 +153,8 @@ def _receiving(
             yield sink
         return
     checkpoint.begin(plan)
+    if checkpoint.remark:
+        note(checkpoint.remark)
     file = checkpoint.stage_file(len(plan.stages) - 1, job.result)
     yield file
     with display.phase("write"):

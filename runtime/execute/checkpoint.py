@@ -10,6 +10,8 @@ A checksum is 4 bytes of CRC-32, and numbers are little-endian. What fails its c
 
 Every release must resume from every earlier version: add a migration here when the format changes.
 Version 1 had no checksums. It becomes version 2 with `unchecked` set, which trusts the files that lack one.
+It recorded nothing of the files behind an HDF5 link, and it read HDF5 datasets as they are stored. So what it
+computed from an input that decoding changes is discarded.
 """
 
 import hashlib
@@ -28,6 +30,7 @@ from ...planner.language.network import Network, Operand
 from ...planner.plan import Plan
 from ..arrays.blocks import Source, pieces, read_block, whole
 from ..arrays.file_array import FileArray, npy_header, stamp_of
+from ..arrays.formats.library_array import LibraryArray
 from ..folders import locked, replacing, write_text
 from .saved_progress import Progress
 
@@ -52,8 +55,9 @@ class Checkpoint:
         self._file = self.folder / "checkpoint.json"
         self._network = network
         options = {"precision": precision, "conjugate": [x.conjugate for x in network.operands]}
-        self._job = {"inputs": [fingerprint(source) for source in inputs], "options": options}
+        self._job: dict[str, Any] = {"inputs": [fingerprint(source) for source in inputs], "options": options}
         self._unchecked = False
+        self._misread: list[str] = []  # the inputs whose stored numbers version 1 took for their values
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -75,12 +79,11 @@ class Checkpoint:
                     self.folder.rmdir()
 
     def saved_plan(self) -> Plan | None:
-        """The plan to resume, or None for a new checkpoint."""
+        """The plan to resume, or None if a new one is needed."""
         if not self._file.exists():
             if not all(name.endswith(".partial") for name in os.listdir(self.folder)):
                 raise EinsumError(f"{self.folder} is not a checkpoint and is not empty; name a new folder")
             return None
-        advice = "restore them, or remove the folder to start again"
         try:
             state = json.loads(self._file.read_bytes())
             if state["format"] != FORMAT or state["version"] not in (1, VERSION):
@@ -93,22 +96,69 @@ class Checkpoint:
             elif state.pop("checksum") != _checksum(state):
                 raise ValueError("wrong checksum")
             self._unchecked = state["unchecked"]
-            plan = saved.from_json(state["plan"], self._network, f"the checkpoint in {self.folder}")
-            if state["options"] != self._job["options"] or len(state["inputs"]) != len(self._inputs):
-                raise EinsumError(f"the options changed since the checkpoint in {self.folder}; {advice}")
-            for source, was, now in zip(self._inputs, state["inputs"], self._job["inputs"]):
-                if was != now:
-                    raise EinsumError(
-                        f"the inputs changed since the checkpoint in {self.folder} "
-                        f"({source.operand.name}); {advice}"
-                    )
+            if self._unchecked:
+                self._misread = [x.operand.name for x in self._inputs if not _is_as_stored(x)]
+            plan = self._plan_from(state["plan"])
+            self._require_same_job(state, plan_is_dropped=plan is None)
         except EinsumError:
             raise
         except (KeyError, TypeError, ValueError):
             raise EinsumError(f"{self._file} is damaged; remove the folder to start again") from None
         return plan
 
+    def _plan_from(self, stored: dict[str, Any]) -> Plan | None:
+        """None if decoding has given an operand another shape, or an operand or the result another dtype."""
+        if self._misread:
+            network = self._network
+            pairs = zip(stored["operands"], network.operands)
+            misread = [(was, now) for was, now in pairs if now.name in self._misread]
+            reshaped = any(tuple(was["shape"]) != now.shape for was, now in misread)
+            recast = stored["dtype"] != network.dtype or any(
+                was["dtype"] != now.dtype for was, now in misread
+            )
+            # A stored equation leaves out axes of size 1, so it can be compared only for the same shapes.
+            if reshaped or (recast and stored["equation"] == str(network)):
+                return None
+        return saved.from_json(stored, self._network, f"the checkpoint in {self.folder}")
+
+    def _require_same_job(self, state: dict[str, Any], plan_is_dropped: bool) -> None:
+        advice = "restore them, or remove the folder to start again"
+        if state["options"] != self._job["options"] or len(state["inputs"]) != len(self._inputs):
+            raise EinsumError(f"the options changed since the checkpoint in {self.folder}; {advice}")
+        for source, was, now in zip(self._inputs, state["inputs"], self._job["inputs"]):
+            if state["version"] == 1 and isinstance(source, LibraryArray):
+                same = self._matches_version_1(source, was, now)
+            else:
+                # A scale has no file and the result's dtype, which may have changed with an input's.
+                is_recast = plan_is_dropped and was["file"] is None and not source.operand.shape
+                same = was == now or is_recast
+            if not same:
+                raise EinsumError(
+                    f"the inputs changed since the checkpoint in {self.folder} "
+                    f"({source.operand.name}); {advice}"
+                )
+
+    def _matches_version_1(self, source: LibraryArray, was: dict[str, Any], now: dict[str, Any]) -> bool:
+        size, time, (member, indices, *_linked) = now["file"]
+        if source.stored and not source.stored.same_axes:  # its indices counted other elements
+            indices = was["file"][2][1] if was["file"] else None
+        same_ends = source.operand.name in self._misread or was["sha256"] == now["sha256"]
+        return bool(same_ends and was["file"] == [size, time, [member, indices]])
+
+    @property
+    def remark(self) -> str | None:
+        """Why `begin` discards the progress, if it does."""
+        if not self._misread:
+            return None
+        return (
+            f"starting again: the checkpoint in {self.folder} was computed from the raw numbers of "
+            f"{', '.join(dict.fromkeys(self._misread))}, which this release decodes"
+        )
+
     def begin(self, plan: Plan) -> None:
+        if self._misread:
+            self._discard_progress()
+            self._unchecked = False
         state = {"format": FORMAT, "version": VERSION, "plan": saved.to_json(plan), **self._job}
         state["unchecked"] = self._unchecked
         write_text(self._file, json.dumps(state | {"checksum": _checksum(state)}), durable=True)
@@ -131,10 +181,17 @@ class Checkpoint:
         return Progress(self.folder, number, self._plan.stages[number].stage, self._unchecked)
 
     def remove(self) -> None:
+        self._discard_progress()
+        self._file.unlink()
+
+    def _discard_progress(self) -> None:
         for path in self.folder.iterdir():
             if _OURS.fullmatch(path.name):
                 path.unlink()
-        self._file.unlink()
+
+
+def _is_as_stored(source: Source) -> bool:
+    return not isinstance(source, LibraryArray) or source.is_as_stored()
 
 
 def _checksum(state: dict[str, Any]) -> int:
