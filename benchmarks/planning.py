@@ -6,7 +6,7 @@ from statistics import geometric_mean, median
 
 import click
 
-from triton_einsum.planner.language.network import Operand, labels_of, network_of
+from triton_einsum.planner.language.network import Operand, network_of
 from triton_einsum.planner.search.order import EFFORTS, find_order
 from triton_einsum.planner.search.problem import Problem
 from triton_einsum.runtime.report.tables import table
@@ -21,13 +21,11 @@ def main(effort: str) -> None:
     for case in json.loads((FOLDER / "suites/networks.json").read_text()):
         operands = [Operand(tuple(shape), "float32") for shape in case["shapes"]]
         network, start = network_of(case["equation"], operands, "float32"), time.perf_counter()
-        terms, output = list(map(labels_of, network.terms)), labels_of(network.output)
-        problem = Problem(terms, output, network.extents, network.dtype, "flops")
-        order = find_order(problem, effort, seed=0)
+        tree = find_order(Problem.of(network, "flops"), effort, seed=0)
         seconds, best = time.perf_counter() - start, case["best_log10_macs"]
-        ratio, peer = problem.score(order)[0] / 10**best, 10 ** (case["opt_einsum_auto_log10_macs"] - best)
-        rows.append([case["name"], len(terms), f"{ratio:.3g}", f"{seconds:.3f}", f"{peer:.3g}"])
-        large += [(ratio, seconds, peer)] * (len(terms) > 40)
+        ratio, peer = tree.score().objective / 10**best, 10 ** (case["opt_einsum_auto_log10_macs"] - best)
+        rows.append([case["name"], len(operands), f"{ratio:.3g}", f"{seconds:.3f}", f"{peer:.3g}"])
+        large += [(ratio, seconds, peer)] * (len(operands) > 40)
     ratios, times, peers = zip(*large)
     means = [f"{geometric_mean(ratios):.3g}", f"{median(times):.3f}", f"{geometric_mean(peers):.3g}"]
     rows.append(["above 40: mean, median", "", *means])

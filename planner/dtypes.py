@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 class DType(NamedTuple):
     kind: str  # NumPy's letter: b, i, u, f or c
-    itemsize: int
+    itemsize: int  # bytes
     triton: str  # Triton's name for it, or for one half of a complex number
 
 
@@ -32,6 +32,7 @@ def is_complex(dtype: str) -> bool:
 
 
 def is_exact(dtype: str) -> bool:
+    """Whether it is bool or an integer."""
     return DTYPES[dtype].kind in "biu"
 
 
@@ -52,4 +53,4 @@ def double(dtype: str) -> str:
 
 def fits_half(dtype: str, half: str) -> bool:
     """Whether every value of `dtype` is a value of the half type."""
-    return dtype == half or itemsize(dtype) == 1
+    return dtype == half or itemsize(dtype) == 1  # bfloat16, the coarser, holds 8 bits exactly

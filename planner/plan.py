@@ -2,28 +2,32 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from math import inf, prod
+from math import prod
 from typing import NamedTuple
 
 from .dtypes import itemsize
 from .errors import EinsumError
 from .language.network import Network, labels_of
 from .memory.slicing import Slicer, estimate_seconds
-from .memory.spill import Subtree, Tree
+from .memory.spill import cut_out
 from .memory.stage import Stage
 from .search.order import EXACT_OPERANDS, find_order
 from .search.path import Path, to_path
-from .search.problem import Pairs, Problem
+from .search.problem import Problem
+from .search.tree import Tree
 from .text import show_bytes
 
-_TOLERATED_OVERHEAD = 1.25  # past this, it pays to look for an intermediate to keep on disk
+# Times the unsliced plan's estimate. Past this, other orders and files on disk are tried. Not measured.
+_TOLERATED_OVERHEAD = 1.25
+# A tensor is large if so many of it pass the limit: a step holds three, and more arrive. Not measured.
+_TENSORS_IN_LIMIT = 4
 
 
 class Options(NamedTuple):
-    minimize: str = "time"
-    effort: str = "auto"
-    seed: int = 0
-    memory_limit: int | None = None
+    minimize: str = "time"  # one of `problem.OBJECTIVES`
+    effort: str = "auto"  # one of `order.EFFORTS`
+    seed: int = 0  # for the searches that draw at random
+    memory_limit: int | None = None  # bytes on the device
     pairs: tuple[tuple[int, int], ...] | None = None  # an order to use instead of searching
     spill: bool = True  # whether an intermediate may be kept on disk between stages
 
@@ -32,16 +36,32 @@ class PlannedStage(NamedTuple):
     """A stage, and its place in the order's tree."""
 
     inputs: tuple[int, ...]  # operands, or the roots of earlier stages
-    root: int
+    root: int  # the node that it makes
     stage: Stage
 
 
 @dataclass(frozen=True)
 class Plan:
+    """Every decision about a job that holds on any device.
+
+    A four-index transform of a 128 MiB tensor within 32 MiB takes two stages. The first makes node 7 of the
+    tree from operands 0, 2, 3 and 4, in slices of p, and leaves it in a file for the second:
+
+    >>> from triton_einsum.planner.language.network import Operand, network_of
+    >>> operands = [Operand((64,) * 4, "float64")] + [Operand((64, 64), "float64")] * 4
+    >>> network = network_of("pqrs,pi,qj,rk,sl->ijkl", operands, "float64")
+    >>> pairs = ((0, 4), (5, 3), (6, 2), (7, 1))
+    >>> plan = make_plan(network, Options(memory_limit=32 << 20, pairs=pairs))
+    >>> for inputs, root, stage in plan.stages:
+    ...     print(inputs, root, stage.network, [network.names[x.label] for x in stage.slices])
+    (0, 2, 3, 4) 7 pqrs,qj,rk,sl->pjkl ['p']
+    (1, 7) 8 pi,pjkl->ijkl ['j']
+    """
+
     network: Network
-    pairs: tuple[tuple[int, int], ...]
-    stages: tuple[PlannedStage, ...]
-    memory_limit: int | None = None
+    pairs: tuple[tuple[int, int], ...]  # the order, as `Tree` takes it
+    stages: tuple[PlannedStage, ...]  # in the order in which they run; the last makes the result
+    memory_limit: int | None = None  # bytes, of which kernels get as scratch what the tensors leave
 
     @property
     def path(self) -> Path:
@@ -58,10 +78,13 @@ class Plan:
 
     @property
     def slices(self) -> int:
+        """In all stages together. A stage that runs whole counts as one."""
         return sum(prod(x.stage.counts) for x in self.stages)
 
 
 class TooLarge(EinsumError):
+    """No plan meets the memory limit. One of `least` bytes would be met."""
+
     def __init__(self, least: int, limit: int) -> None:
         super().__init__(
             f"a memory limit of {show_bytes(limit)} cannot be met: the least that would do is "
@@ -71,28 +94,39 @@ class TooLarge(EinsumError):
 
 
 def make_plan(network: Network, options: Options) -> Plan:
-    pairs = _search(network, options) if options.pairs is None else list(options.pairs)
+    if options.pairs is None:
+        tree = find_order(Problem.of(network, options.minimize), options.effort, options.seed)
+    else:
+        tree = Tree.of(network, options.pairs)
     limit = options.memory_limit
-    whole = assemble(network, pairs, {2 * len(pairs): {}}, limit)
+    whole = unsliced(network, tree, limit)
     if limit is None or whole.peak_bytes <= limit:
         return whole
+    return _fit(network, tree, options, limit, tolerated_seconds=_TOLERATED_OVERHEAD * _seconds(whole.stages))
 
-    small = len(network.operands) <= EXACT_OPERANDS
-    tolerated = _TOLERATED_OVERHEAD * _seconds(whole.stages)
 
-    def fitted(order: Pairs, spill: bool) -> Plan:
-        return Plan(
-            network, tuple(order), _Fitter(Tree(network, order), limit, spill).fit(2 * len(order)), limit
-        )
+def _fit(network: Network, cheapest: Tree, options: Options, limit: int, tolerated_seconds: float) -> Plan:
+    """Slice the cheapest order. While that is not good enough, try other orders, and then files."""
+
+    def fitted(tree: Tree, spill: bool) -> Plan:
+        stages = _Fitter(network, tree, limit, spill).fit(tree.root)
+        return Plan(network, tuple(tree.pairs), stages, limit)
 
     def rank(plan: Plan) -> tuple[bool, float]:
         return plan.peak_bytes > limit, _seconds(plan.stages)
 
-    plans = [fitted(pairs, spill=False)]
-    if options.pairs is None and (small or rank(plans[0]) > (False, tolerated)):
-        plans += [fitted(x, spill=False) for x in _slicing_orders(network, options, limit) if x != pairs]
-    if options.spill and small and min(map(rank, plans)) > (False, tolerated):
-        plans += [fitted(list(plan.pairs), spill=True) for plan in plans]
+    def good_enough(plan: Plan) -> bool:
+        return plan.peak_bytes <= limit and _seconds(plan.stages) <= tolerated_seconds
+
+    few_operands = len(network.operands) <= EXACT_OPERANDS  # so that searching again is quick
+    trees = [cheapest]
+    plans = [fitted(cheapest, spill=False)]
+    if options.pairs is None and (few_operands or not good_enough(plans[0])):
+        others = [x for x in _slicing_orders(network, options, limit) if x.pairs != cheapest.pairs]
+        trees += others
+        plans += [fitted(tree, spill=False) for tree in others]
+    if options.spill and few_operands and not any(map(good_enough, plans)):
+        plans += [fitted(tree, spill=True) for tree in trees]
     best = min(plans, key=rank)
     if best.peak_bytes > limit:
         # The first order does not depend on the limit, so its least peak will be met if it is asked for.
@@ -102,40 +136,48 @@ def make_plan(network: Network, options: Options) -> Plan:
 
 def spread(plan: Plan, slices: int) -> Plan:
     """The same order in about so many slices for each stage, where that is not wasteful."""
-    tree, roots = Tree(plan.network, list(plan.pairs)), [x.root for x in plan.stages]
+    tree = Tree.of(plan.network, plan.pairs)
+    roots = [x.root for x in plan.stages]
     stages = []
     for planned in plan.stages:
-        part = tree.part(planned.root, roots)
-        stage = Slicer(part.network, part.pairs).spread(planned.stage, slices, plan.memory_limit)
+        subtree = cut_out(plan.network, tree, planned.root, roots)
+        stage = Slicer(subtree.network, subtree.tree).spread(planned.stage, slices, plan.memory_limit)
         stages.append(planned._replace(stage=stage))
     return replace(plan, stages=tuple(stages))
 
 
-def assemble(network: Network, pairs: Pairs, chunks: Mapping[int, dict[int, int]], limit: int | None) -> Plan:
+def assemble(network: Network, tree: Tree, chunks: Mapping[int, dict[int, int]], limit: int | None) -> Plan:
     """The plan with these decisions. `chunks` has each stage's chunks by label, under the stage's root."""
-    tree = Tree(network, pairs)
-    parts = [tree.part(root, chunks) for root in sorted(chunks)]
-    stages = [PlannedStage(x.inputs, x.root, Slicer(x.network, x.pairs).stage(chunks[x.root])) for x in parts]
-    return Plan(network, tuple(pairs), tuple(stages), limit)
+    stages = []
+    for root in sorted(chunks):
+        subtree = cut_out(network, tree, root, cuts=chunks)
+        stage = Slicer(subtree.network, subtree.tree).stage(chunks[root])
+        stages.append(PlannedStage(subtree.inputs, root, stage))
+    return Plan(network, tuple(tree.pairs), tuple(stages), limit)
 
 
-def _search(network: Network, options: Options, size_limit: float = inf, last: Sequence[int] = ()) -> Pairs:
-    """Labels in `last` count as output labels, so that summing them comes last."""
-    terms, output = [labels_of(term) for term in network.terms], labels_of((*network.output, *last))
-    problem = Problem(terms, output, network.extents, network.dtype, options.minimize, size_limit)
-    return find_order(problem, options.effort, options.seed)
+def unsliced(network: Network, tree: Tree, limit: int | None = None) -> Plan:
+    """The plan of one stage and one slice, whether or not that meets the limit."""
+    return assemble(network, tree, {tree.root: {}}, limit)
 
 
-def _slicing_orders(network: Network, options: Options, limit: int) -> Iterator[Pairs]:
+def _slicing_orders(network: Network, options: Options, limit: int) -> Iterator[Tree]:
     """Orders that may slice better than the cheapest."""
     if len(network.operands) < 3:
         return
-    term, operand = max(zip(network.terms, network.operands), key=lambda pair: prod(pair[1].shape))
-    slowest = labels_of(tuple(term[axis] for axis in operand.memory_order))[:1]
-    if prod(operand.shape) * itemsize(operand.dtype) > limit / 4:
+
+    def search(problem: Problem) -> Tree:
+        found = find_order(problem, options.effort, options.seed)
+        return Tree.of(network, found.pairs)  # that problem's output need not be the network's
+
+    large_bytes = limit / _TENSORS_IN_LIMIT
+    term, largest = max(zip(network.terms, network.operands), key=lambda pair: prod(pair[1].shape))
+    if prod(largest.shape) * itemsize(largest.dtype) > large_bytes:
         # The largest file is read fastest in slices of its slowest label.
-        yield _search(network, options, last=slowest)
-    yield _search(network, options, size_limit=max(1, limit / 4 / itemsize(network.dtype)))
+        slowest = labels_of(largest.in_memory_order(term))[:1]
+        yield search(Problem.of(network, options.minimize, last=slowest))
+    size_limit = max(1, large_bytes / itemsize(network.dtype))
+    yield search(Problem.of(network, options.minimize, size_limit))
 
 
 def _seconds(stages: Sequence[PlannedStage]) -> float:
@@ -145,20 +187,25 @@ def _seconds(stages: Sequence[PlannedStage]) -> float:
 class _Fitter:
     """Slices a subtree in one stage or, where that is faster, in two or more with a file between them."""
 
-    def __init__(self, tree: Tree, limit: int, spill: bool) -> None:
-        self.tree, self.limit, self.spill = tree, limit, spill
-        self.known: dict[int, tuple[PlannedStage, ...]] = {}
+    def __init__(self, network: Network, tree: Tree, limit: int, spill: bool) -> None:
+        self.network, self.tree, self.limit, self.spill = network, tree, limit, spill
+        self.known: dict[int, tuple[PlannedStage, ...]] = {}  # the best stages for each root so far
 
     def fit(self, root: int) -> tuple[PlannedStage, ...]:
+        """A stage reads at most one file, which the stages before it make."""
         if root not in self.known:
-            choices: list[tuple[PlannedStage, ...]] = [(self._stage(self.tree.part(root, ())),)]
-            for cut in self.tree.below(root) if self.spill else ():
-                choices.append((*self.fit(cut), self._stage(self.tree.part(root, (cut,)))))
+            choices: list[tuple[PlannedStage, ...]] = [(self._stage(root, cuts=()),)]
+            if self.spill:
+                intermediates = [x for x in self.tree.subtree(root) if x in self.tree.joins and x != root]
+                choices += [(*self.fit(cut), self._stage(root, cuts=(cut,))) for cut in intermediates]
             self.known[root] = min(choices, key=self._rank)
         return self.known[root]
 
-    def _stage(self, part: Subtree) -> PlannedStage:
-        return PlannedStage(part.inputs, part.root, Slicer(part.network, part.pairs).fit(self.limit))
+    def _stage(self, root: int, cuts: tuple[int, ...]) -> PlannedStage:
+        subtree = cut_out(self.network, self.tree, root, cuts)
+        return PlannedStage(subtree.inputs, root, Slicer(subtree.network, subtree.tree).fit(self.limit))
 
     def _rank(self, stages: tuple[PlannedStage, ...]) -> tuple[int, float]:
-        return max(self.limit, *(x.stage.peak_bytes for x in stages)), _seconds(stages)
+        """All that meet the limit tie on memory, and then the fastest wins."""
+        peak = max(x.stage.peak_bytes for x in stages)
+        return max(self.limit, peak), _seconds(stages)

@@ -9,6 +9,7 @@ from .errors import EinsumError
 from .language.network import Network
 from .plan import Plan, assemble
 from .search.path import from_path
+from .search.tree import Tree
 from .text import plural, shorten, show_shape
 
 FORMAT, VERSION = "triton-einsum plan", 1
@@ -43,27 +44,38 @@ def from_json(saved: Any, network: Network, name: str) -> Plan:
     try:
         if difference := _difference(saved, network):
             raise EinsumError(f"{name} was made for {difference}; make a new plan for these inputs")
-        pairs = from_path(saved["path"], len(network.operands))
-        label = {text: i for i, text in enumerate(network.names)}
-        chunks = {x["root"]: {label[text]: n for text, n in x["slices"]} for x in saved["stages"]}
-        last, limit = 2 * len(pairs), saved["memory_limit"]
-        counts = [n for stage in chunks.values() for n in stage.values()] + [limit] * (limit is not None)
-        if not all(type(n) is int and n > 0 for n in counts):
-            raise ValueError("chunks and the limit must be positive integers")
-        if last not in chunks or not set(chunks) <= {last, *range(len(pairs) + 1, last)}:
-            raise ValueError("a stage's root is not a step of the path")
-        plan = assemble(network, pairs, chunks, limit)
-        for _, _, stage in plan.stages:
-            if any(all(x.label not in node.axes for node in stage.steps.nodes) for x in stage.slices):
-                raise ValueError("a stage slices a label that it lacks")
-        return plan
+        return _rebuild(saved, network)
     except EinsumError:
         raise
     except (KeyError, TypeError, ValueError) as error:
         raise EinsumError(f"{name} is damaged ({type(error).__name__}: {error}); make a new plan") from None
 
 
+def _rebuild(saved: dict[str, Any], network: Network) -> Plan:
+    """Raises KeyError, TypeError or ValueError where the decisions make no sense."""
+    tree = Tree.of(network, from_path(saved["path"], len(network.operands)))
+    label = {text: i for i, text in enumerate(network.names)}
+    chunks = {x["root"]: {label[text]: n for text, n in x["slices"]} for x in saved["stages"]}
+    limit = saved["memory_limit"]
+
+    numbers = [chunk for stage in chunks.values() for chunk in stage.values()]
+    if limit is not None:
+        numbers.append(limit)
+    if not all(type(n) is int and n > 0 for n in numbers):
+        raise ValueError("chunks and the limit must be positive integers")
+    if tree.root not in chunks or not set(chunks) <= {tree.root, *tree.joins}:
+        raise ValueError("a stage's root is not a step of the path")
+
+    plan = assemble(network, tree, chunks, limit)
+    for _, _, stage in plan.stages:
+        labels = {label for node in stage.steps.nodes for label in node.axes}
+        if any(x.label not in labels for x in stage.slices):
+            raise ValueError("a stage slices a label that it lacks")
+    return plan
+
+
 def _difference(saved: dict[str, Any], network: Network) -> str:
+    """What the plan was made for and this network lacks, in words, or nothing if they match."""
     if len(saved["operands"]) != len(network.operands):
         return f"{plural(len(saved['operands']), 'operand')}, not {len(network.operands)}"
     for was, now in zip(saved["operands"], network.operands):

@@ -16,13 +16,14 @@ def parse_bytes(text: str) -> int:
         raise EinsumError(f"{text!r} is not a size: write it like 512MiB, 8GiB or 1.5GB")
     number, prefix, binary, unit = match.groups()
     base = 1000 if unit and not binary else 1024
-    return int(Decimal(number) * base ** " kmgt".index((prefix or " ").lower()))
+    power = 1 + "kmgt".index(prefix.lower()) if prefix else 0
+    return int(Decimal(number) * base**power)
 
 
 def _scaled(value: float, base: int, units: Sequence[str]) -> str:
     exact = Decimal(value)  # counts of operations can be past the range of a float
     for unit in units:
-        if exact < 999.5:
+        if exact < 999.5:  # any more would round to four digits
             return f"{float(exact):.3g}{unit}"
         exact /= base
     return f"{Decimal(value):.2e}{units[0]}"
@@ -39,7 +40,8 @@ def show_count(count: float) -> str:
 def show_seconds(seconds: float) -> str:
     if seconds < 120:
         return _scaled(seconds * 1e6, 1000, (" us", " ms", " s"))
-    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.3g} h"
+    minutes = seconds / 60
+    return f"{minutes:.0f} min" if minutes < 120 else f"{seconds / 3600:.3g} h"
 
 
 def show_shape(shape: Sequence[int]) -> str:

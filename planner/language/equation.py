@@ -9,18 +9,28 @@ from ..errors import EinsumError
 from ..text import shorten
 
 ELLIPSIS = "..."
+# Round bounds, so that a wrong file is refused at once and not planned for minutes. Not measured.
 MAX_OPERANDS = 20_000
-MAX_LENGTH = 1_000_000
+MAX_LENGTH = 1_000_000  # characters
 
-Term = tuple[str, ...]
+Term = tuple[str, ...]  # a label for each axis, where ELLIPSIS stands for any number of axes
 
+# A token is named by its group. The last alternative, which has none, catches any other character.
 _PUNCTUATION = r"(?P<space>\s+)|(?P<arrow>->|→)|(?P<ellipsis>\.\.\.|…)|(?P<comma>,)"
 _LETTERS = re.compile(_PUNCTUATION + r"|(?P<label>[A-Za-z]|[^\x00-\x7f])|.", re.DOTALL)
 _WORDS = re.compile(_PUNCTUATION + r"|(?P<label>[^\W\d]\w*)|.", re.DOTALL)
 
 
 class Equation(NamedTuple):
-    inputs: tuple[Term, ...]
+    """The labels as they were typed, before any shape is known.
+
+    >>> parse("...ij,jk")
+    Equation(inputs=(('...', 'i', 'j'), ('j', 'k')), output=('...', 'i', 'k'))
+    >>> parse("row col, col -> row", words=True)
+    Equation(inputs=(('row', 'col'), ('col',)), output=('row',))
+    """
+
+    inputs: tuple[Term, ...]  # one for each operand
     output: Term  # an implicit output is spelled out
 
 
@@ -35,7 +45,7 @@ def parse(text: str, words: bool = False) -> Equation:
     if len(text) > MAX_LENGTH:
         raise EinsumError(f"the equation has {len(text):,} characters; the limit is {MAX_LENGTH:,}")
     terms: list[list[str]] = [[]]
-    explicit = False
+    explicit = False  # whether the arrow has been read
     for token in (_WORDS if words else _LETTERS).finditer(text):
         kind = token.lastgroup
         if kind == "label":
@@ -54,6 +64,7 @@ def parse(text: str, words: bool = False) -> Equation:
 
 
 def _output(inputs: list[list[str]], given: list[str] | None) -> Term:
+    """Check the output that was given. With none, it is NumPy's: the labels that occur once, sorted."""
     uses = Counter(label for term in inputs for label in term)
     if given is None:
         once = sorted(label for label, count in uses.items() if count == 1 and label != ELLIPSIS)

@@ -28,10 +28,13 @@ def gradient(network: Network, index: int, cotangent: Operand) -> Network:
     the gradient is the real part of this network's result.
     """
     swapped = exchange(network, index, cotangent)
-    flipped = network.operands[index].conjugate
-    return swapped._replace(
-        operands=tuple(
-            x._replace(conjugate=is_complex(x.dtype) and x.conjugate ^ (i != index) ^ flipped)
-            for i, x in enumerate(swapped.operands)
-        )
-    )
+    wanted = network.operands[index]
+
+    def conjugated(i: int, operand: Operand) -> Operand:
+        # The gradient is the cotangent times the conjugates of the others.
+        conjugate = operand.conjugate if i == index else not operand.conjugate
+        if wanted.conjugate:  # then all of that is conjugated once more
+            conjugate = not conjugate
+        return operand._replace(conjugate=conjugate and is_complex(operand.dtype))
+
+    return swapped._replace(operands=tuple(conjugated(i, x) for i, x in enumerate(swapped.operands)))

@@ -19,13 +19,17 @@ class Operand(NamedTuple):
 
     shape: tuple[int, ...]
     dtype: str
-    name: str = ""
+    name: str = ""  # for messages, such as its file's
     order: tuple[int, ...] = ()  # its axes from slowest to fastest in memory; empty for C order
-    conjugate: bool = False
+    conjugate: bool = False  # whether it is conjugated as it is read
 
     @property
     def memory_order(self) -> Sequence[int]:
         return self.order or range(len(self.shape))
+
+    def in_memory_order(self, term: Axes) -> Axes:
+        """The labels of its axes, from slowest to fastest."""
+        return tuple([term[axis] for axis in self.order]) if self.order else term
 
 
 class Network(NamedTuple):
@@ -33,17 +37,28 @@ class Network(NamedTuple):
 
     A gradient's output may repeat a label, which writes a diagonal among zeros, and may carry a label
     that no operand has, which repeats the result along it.
+
+    Here the first operand stretches along b, so that axis has no label:
+
+    >>> operands = [Operand((1, 2, 3), "float32"), Operand((5, 3), "float32")]
+    >>> network = network_of("bij,bj->bi", operands, "float32")
+    >>> network.names, network.extents
+    (('i', 'j', 'b'), (2, 3, 5))
+    >>> network.terms, network.output
+    (((None, 0, 1), (2, 1)), (2, 0))
+    >>> str(network), network.shape
+    ('ij,bj->bi', (5, 2))
     """
 
     operands: tuple[Operand, ...]
-    terms: tuple[Axes, ...]
+    terms: tuple[Axes, ...]  # for each operand
     output: Axes
-    extents: tuple[int, ...]
-    names: tuple[str, ...]
-    dtype: str
+    extents: tuple[int, ...]  # by label; never 1
+    names: tuple[str, ...]  # by label, as typed; the axes under an ellipsis are [-1], [-2] and so on
+    dtype: str  # of the result
     rounded: frozenset[int] = frozenset()  # operands that are rounded to `dtype` before they are used
-    scaled: bool = False
-    addends: tuple[Operand, ...] = ()
+    scaled: bool = False  # whether there is a scale; its value, like each weight's, comes with the data
+    addends: tuple[Operand, ...] = ()  # each broadcasts to the result's shape
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -66,7 +81,7 @@ class Network(NamedTuple):
 
 def labels_of(axes: Axes) -> tuple[int, ...]:
     """The distinct labels, in order."""
-    return tuple(label for label in dict.fromkeys(axes) if label is not None)
+    return tuple([label for label in dict.fromkeys(axes) if label is not None])
 
 
 def network_of(text: str, operands: Sequence[Operand], dtype: str, words: bool = False) -> Network:
@@ -86,35 +101,40 @@ def network_of(text: str, operands: Sequence[Operand], dtype: str, words: bool =
 
 
 def bind(equation: Equation, operands: Sequence[Operand], dtype: str) -> Network:
+    """Check the operands' shapes against the equation, and number its labels."""
     if len(equation.inputs) != len(operands):
         raise EinsumError(
             f"the equation has {plural(len(equation.inputs), 'term')} but got "
             f"{plural(len(operands), 'operand')}; give one operand for each comma-separated term"
         )
     operands = [x._replace(name=x.name or f"operand {i}") for i, x in enumerate(operands)]
-    spare = [_ellipsis_rank(term, operand) for term, operand in zip(equation.inputs, operands)]
-    terms = [_expand(term, rank) for term, rank in zip(equation.inputs, spare)]
-    output = _expand(equation.output, max(spare))
+    ellipsis_ranks = [_ellipsis_rank(term, operand) for term, operand in zip(equation.inputs, operands)]
+    terms = [_expand(term, rank) for term, rank in zip(equation.inputs, ellipsis_ranks)]
+    output = _expand(equation.output, max(ellipsis_ranks))
     if len(output) > MAX_RANK:
         raise EinsumError(f"the output would have {len(output)} axes; an array has {MAX_RANK} at most")
     extents = _extents(terms, operands)
     label = {name: i for i, name in enumerate(extents)}
+
+    def axes_of(term: Term, operand: Operand) -> Axes:
+        return tuple(None if size == 1 else label[name] for name, size in zip(term, operand.shape))
+
+    rounded = [i for i, x in enumerate(operands) if dtype in HALVES and not fits_half(x.dtype, dtype)]
     return Network(
-        tuple(operands),
-        tuple(
-            tuple(None if size == 1 else label[name] for name, size in zip(term, operand.shape))
-            for term, operand in zip(terms, operands)
-        ),
-        tuple(label.get(name) for name in output),
-        tuple(extents.values()),
-        tuple(extents),
-        dtype,
-        frozenset(i for i, x in enumerate(operands) if dtype in HALVES and not fits_half(x.dtype, dtype)),
+        operands=tuple(operands),
+        terms=tuple(map(axes_of, terms, operands)),
+        output=tuple(label.get(name) for name in output),
+        extents=tuple(extents.values()),
+        names=tuple(extents),
+        dtype=dtype,
+        rounded=frozenset(rounded),
     )
 
 
 def _ellipsis_rank(term: Term, operand: Operand) -> int:
-    named, rank = len(term) - (ELLIPSIS in term), len(operand.shape)
+    """How many of an operand's axes lie under its term's ellipsis."""
+    named = len(term) - term.count(ELLIPSIS)
+    rank = len(operand.shape)
     if rank < named or (rank > named and ELLIPSIS not in term):
         raise EinsumError(
             f"term {shorten(spell(term))!r} names {plural(named, 'axis', 'axes')} but {operand.name} has "
@@ -133,7 +153,7 @@ def _expand(term: Term, rank: int) -> Term:
 
 def _extents(terms: Sequence[Term], operands: Sequence[Operand]) -> dict[str, int]:
     """The size of each label that is not 1 everywhere."""
-    seen: dict[str, tuple[int, str, int]] = {}
+    seen: dict[str, tuple[int, str, int]] = {}  # a label's size, and the operand and axis that gave it
     for term, operand in zip(terms, operands):
         for axis, (name, size) in enumerate(zip(term, operand.shape)):
             first = term.index(name)

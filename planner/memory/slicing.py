@@ -2,86 +2,105 @@
 
 import heapq
 from collections.abc import Iterator, Sequence
-from functools import cache
 from math import log, prod
 
 from ..cost import BYTES_PER_SECOND, tensor_core_rate
 from ..dtypes import accumulator, double
 from ..language.network import Network, labels_of
-from ..steps.build import Steps, build_steps
-from .stage import Slice, Stage
+from ..search.tree import Tree
+from ..steps.build import build_steps
+from ..steps.step import Steps
+from .stage import Slice, Stage, ceil_div
 
-MAX_SLICES = 1 << 24
+# No constant here is measured. Each is a round figure for the reason beside it.
+MAX_SLICES = 1 << 24  # at `_STEP_SECONDS` each, so many already take 8 minutes
 # Past this many slices, blocks that are this small together are all overhead, so slicing stops there too.
 _MANY_SLICES, _SMALL_PEAK = 4096, 1 << 20
-_LONG_SUM = 64  # slices past which a total is kept in double precision
+_LONG_SUM = 64  # slices past which a total is kept in double precision, since each addition rounds it
 _HEADROOM = 0.8  # of the limit, so that kernels have room to pack their operands
+_HEADROOM_PRICE = 1.2  # that room is given up if it makes a stage more than so many times slower
+_LARGEST_TENSORS = 2  # whose labels are tried at each halving
+# Added to the logarithm of a halving's slowdown, so that among free halvings the one that frees most wins.
+# A block of the output is finished when it is written, but a summed slice must be added up.
+_OUTPUT_HANDICAP, _SUMMED_HANDICAP = 0.01, 0.02
+_SPREAD_PRICE = 2  # sharing among workers may multiply a stage's total time by this at most
 
 # One plan serves every device, so arithmetic is priced halfway, in ratio, between a GPU's and a CPU's.
 _SLOWDOWN = 30
-_STEP_SECONDS = 3e-5
+_STEP_SECONDS = 3e-5  # for Python to start a step
 _TASK_SECONDS = 1e-3  # less than this is not worth sending to a worker
-_FILE_BYTES_PER_SECOND = 2e9
-_FILE_CALL_SECONDS = 4e-6
+_FILE_BYTES_PER_SECOND = 2e9  # about a solid-state disk's
+_FILE_CALL_SECONDS = 4e-6  # for one read or write, however short
+_LARGEST_COUNT = 10**100  # an integer past a float's range could not be divided
 
 
 def estimate_seconds(stage: Stage) -> float:
     """A stage's time, its files included. It ranks choices and predicts nothing."""
-    extents, sizes, rate = stage.extents, stage.sizes, tensor_core_rate(stage.network.dtype)
+    extents, sizes = stage.extents, stage.sizes
+    rate = tensor_core_rate(stage.network.dtype)
     seconds = 0.0
     for step in stage.steps.body:
-        work = _real(prod([extents[label] for label in stage.labels(step)]))
-        traffic = _real(sum([sizes[node] for node in (*step.reads, step.output)]))
+        work = _as_float(prod([extents[label] for label in stage.labels(step)]))
+        traffic = _as_float(sum([sizes[node] for node in (*step.reads, step.output)]))
         once = _STEP_SECONDS + _SLOWDOWN * (work / rate + traffic / BYTES_PER_SECOND)
         seconds += stage.runs(step.output) * once
     for node in stage.used_inputs:
         seconds += stage.runs(node) * _file_seconds(stage, node, stage.steps.inputs[node].memory_order)
-    return seconds + stage.blocks * _file_seconds(stage, stage.steps.result, range(len(stage.network.output)))
+    c_order = range(len(stage.network.output))
+    return seconds + stage.blocks * _file_seconds(stage, stage.steps.result, c_order)
 
 
-def _real(count: int) -> float:
-    return float(min(count, 10**100))
+def _as_float(count: int) -> float:
+    return float(min(count, _LARGEST_COUNT))
 
 
 def _file_seconds(stage: Stage, node: int, order: Sequence[int]) -> float:
-    """A block of a file costs its bytes, and a call for each contiguous run."""
-    shape, whole = stage.shape(node, stage.extents), stage.shape(node, stage.network.extents)
-    cut = max((i for i, axis in enumerate(order) if shape[axis] < whole[axis]), default=0)
-    calls = prod([shape[axis] for axis in order[:cut]])
-    return _real(stage.sizes[node]) / _FILE_BYTES_PER_SECOND + _real(calls) * _FILE_CALL_SECONDS
+    """A block of a file costs its bytes, and a call for each contiguous run. `order` is slowest first."""
+    block, whole = stage.shape(node, stage.extents), stage.shape(node, stage.network.extents)
+    fastest_sliced = max((i for i, axis in enumerate(order) if block[axis] < whole[axis]), default=0)
+    calls = prod([block[axis] for axis in order[:fastest_sliced]])
+    return _as_float(stage.sizes[node]) / _FILE_BYTES_PER_SECOND + _as_float(calls) * _FILE_CALL_SECONDS
+
+
+def _log_bulk(stage: Stage) -> float:
+    """Like the peak, but it also falls when one of several equally large tensors shrinks."""
+    nodes = [*stage.used_inputs, *(step.output for step in stage.steps.body if step.addend is None)]
+    return log(sum([stage.sizes[node] ** 2 for node in nodes]) + 1)
 
 
 class Slicer:
     """The stages that one order of one network can run as."""
 
-    def __init__(self, network: Network, pairs: Sequence[tuple[int, int]]) -> None:
-        self.network = network
-
-        @cache
-        def steps(total_dtype: str | None) -> Steps:
-            return build_steps(network, pairs, total_dtype)
-
-        self._steps = steps
+    def __init__(self, network: Network, tree: Tree) -> None:
+        self.network, self.tree = network, tree
+        self._steps: dict[str | None, Steps] = {}  # by the total's dtype, which is all that slices change
 
     def stage(self, chunks: dict[int, int]) -> Stage:
         """The stage with these chunks, by label."""
         network = self.network
         slices = [Slice(label, chunk) for label, chunk in chunks.items() if chunk < network.extents[label]]
-        slices.sort(key=lambda x: x.label not in network.output)
-        terms = prod(-(-network.extents[x.label] // x.chunk) for x in slices if x.label not in network.output)
-        total = None if terms == 1 else (double if terms > _LONG_SUM else accumulator)(network.dtype)
-        return Stage(network, self._steps(total), tuple(slices))
+        outer = [x for x in slices if x.label in network.output]
+        summed = [x for x in slices if x.label not in network.output]
+        total_dtype = None
+        if summed:
+            terms = prod(ceil_div(network.extents[label], chunk) for label, chunk in summed)
+            total_dtype = double(network.dtype) if terms > _LONG_SUM else accumulator(network.dtype)
+        if total_dtype not in self._steps:
+            self._steps[total_dtype] = build_steps(network, self.tree, total_dtype)
+        return Stage(network, self._steps[total_dtype], (*outer, *summed))
 
     def fit(self, limit: int) -> Stage:
         """A stage within the limit or, where there is none, the stage with the least peak."""
         least = self.stage({})
         if least.peak_bytes <= limit:
             return least
-        tight = None
+        tight = None  # the first to meet the limit, if that leaves no headroom
         for stage in self._ever_smaller(least):
             if stage.peak_bytes <= _HEADROOM * limit:
                 roomy = self._relaxed(stage, int(_HEADROOM * limit))
-                return tight if tight and 1.2 * estimate_seconds(tight) < estimate_seconds(roomy) else roomy
+                if tight and _HEADROOM_PRICE * estimate_seconds(tight) < estimate_seconds(roomy):
+                    return tight
+                return roomy
             if stage.peak_bytes <= limit and not tight:
                 tight = self._relaxed(stage, limit)
             least = min(least, stage, key=lambda x: x.peak_bytes)
@@ -90,9 +109,9 @@ class Slicer:
     def spread(self, stage: Stage, slices: int, limit: int | None) -> Stage:
         """Slice further, for so many workers to share, while that adds less work than it shares out."""
         seconds = estimate_seconds(stage)
+        wanted = min(slices, seconds / _TASK_SECONDS)
         for smaller in self._ever_smaller(stage):
-            enough = prod(stage.counts) >= min(slices, seconds / _TASK_SECONDS)
-            if enough or estimate_seconds(smaller) > 2 * seconds:
+            if prod(stage.counts) >= wanted or estimate_seconds(smaller) > _SPREAD_PRICE * seconds:
                 break
             if limit is None or smaller.peak_bytes <= limit:
                 stage = smaller
@@ -102,39 +121,39 @@ class Slicer:
         """Keep halving the label that frees the most memory for its cost. The limit has no say in this,
         so a limit of any peak on the way can be met."""
         while (count := prod(stage.counts)) < _MANY_SLICES or stage.peak_bytes > _SMALL_PEAK:
-            used = [*stage.used_inputs, *(step.output for step in stage.order)]
-            largest = heapq.nlargest(2, dict.fromkeys(used), key=stage.sizes.__getitem__)
-            labels = labels_of(tuple(label for node in largest for label in stage.steps.nodes[node].axes))
-            labels = tuple(label for label in labels if stage.extents[label] > 1)
+            used = dict.fromkeys([*stage.used_inputs, *(step.output for step in stage.order)])
+            largest = heapq.nlargest(_LARGEST_TENSORS, used, key=stage.sizes.__getitem__)
+            axes = tuple(label for node in largest for label in stage.steps.nodes[node].axes)
+            labels = [label for label in labels_of(axes) if stage.extents[label] > 1]
             if not labels or 2 * count > MAX_SLICES:
                 return
             stage = self._best_halving(stage, labels)
             yield stage
 
     def _best_halving(self, stage: Stage, labels: Sequence[int]) -> Stage:
-        def bulk(x: Stage) -> float:
-            """Like the peak, but it also falls when one of several equally large tensors shrinks."""
-            nodes = [*x.used_inputs, *(step.output for step in x.steps.body if step.addend is None)]
-            return log(sum([x.sizes[node] ** 2 for node in nodes]) + 1)
-
-        before, seconds = bulk(stage), estimate_seconds(stage)
+        bulk, seconds = _log_bulk(stage), estimate_seconds(stage)
+        halved = {
+            label: self._with_chunk(stage, label, ceil_div(stage.extents[label], 2)) for label in labels
+        }
 
         def merit(label: int) -> float:
-            halved = options[label]
-            # A block of the output is finished when it is written; a summed slice must be added up.
-            handicap = 0.01 if label in self.network.output else 0.02
-            return (before - bulk(halved)) / (max(0, log(estimate_seconds(halved) / seconds)) + handicap)
+            freed = bulk - _log_bulk(halved[label])
+            slowdown = max(0, log(estimate_seconds(halved[label]) / seconds))
+            handicap = _OUTPUT_HANDICAP if label in self.network.output else _SUMMED_HANDICAP
+            return freed / (slowdown + handicap)
 
-        options = {x: self.stage({**dict(stage.slices), x: -(-stage.extents[x] // 2)}) for x in labels}
-        return options[max(labels, key=merit)]
+        return halved[max(labels, key=merit)]
 
     def _relaxed(self, stage: Stage, limit: int) -> Stage:
         """Undo the halvings that later ones made needless."""
         for label, chunk in reversed(stage.slices):
             while chunk < self.network.extents[label]:
                 chunk *= 2
-                wider = self.stage({**dict(stage.slices), label: chunk})
+                wider = self._with_chunk(stage, label, chunk)
                 if wider.peak_bytes > limit:
                     break
                 stage = wider
         return stage
+
+    def _with_chunk(self, stage: Stage, label: int, chunk: int) -> Stage:
+        return self.stage({**dict(stage.slices), label: chunk})

@@ -8,13 +8,15 @@ from typing import NamedTuple
 
 from ..dtypes import HALVES, accumulator, fits_half, itemsize, real
 from ..language.network import Network, labels_of
-from ..steps.build import Step, Steps
 from ..steps.contraction import ALIGNMENT, Contraction, Strided, dense_strides
+from ..steps.step import Step, Steps
 
 Box = tuple[range, ...]  # a block of an array: a range for each axis
 
 
 class Slice(NamedTuple):
+    """A loop over one label."""
+
     label: int
     chunk: int  # indices in one slice
 
@@ -23,7 +25,11 @@ class Layout(NamedTuple):
     """How an input lies on the device."""
 
     strides: tuple[int, ...]  # in elements, for each axis
-    alignment: int = ALIGNMENT
+    alignment: int = ALIGNMENT  # bytes that divide its address
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
 
 
 def dense_layout(shape: Sequence[int], order: Sequence[int]) -> Layout:
@@ -34,18 +40,35 @@ def dense_layout(shape: Sequence[int], order: Sequence[int]) -> Layout:
 
 @dataclass(frozen=True)
 class Stage:
-    """Slices are nested loops, output labels outermost: each block of the output is a run of slices."""
+    """Slices are nested loops, output labels outermost: each block of the output is a run of slices.
 
-    network: Network
+    `ij,jk->ik` on 10 x 6 and 6 x 2, with i in chunks of 4 and j in chunks of 3:
+
+    >>> from triton_einsum.planner.language.network import Operand, network_of
+    >>> from triton_einsum.planner.memory.slicing import Slicer
+    >>> from triton_einsum.planner.search.tree import Tree
+    >>> network = network_of("ij,jk->ik", [Operand((10, 6), "int8"), Operand((6, 2), "int8")], "int8")
+    >>> stage = Slicer(network, Tree.of(network, [(0, 1)])).stage({0: 4, 1: 3})
+    >>> stage.counts, stage.blocks, stage.slices_per_block, stage.extents
+    ((3, 2), 3, 2, (4, 3, 2))
+    >>> stage.ranges(5)  # the last slice, which the edge cuts short
+    {0: range(8, 10), 1: range(3, 6)}
+    >>> stage.box(1, stage.ranges(5))  # what it reads of the second operand
+    (range(3, 6), range(0, 2))
+    """
+
+    network: Network  # the plan's, or the piece of it between two files
     steps: Steps
-    slices: tuple[Slice, ...] = ()
+    slices: tuple[Slice, ...] = ()  # the loops, outermost first
 
     @cached_property
     def counts(self) -> tuple[int, ...]:
-        return tuple(-(-self.network.extents[label] // chunk) for label, chunk in self.slices)
+        """How many times each loop turns."""
+        return tuple(ceil_div(self.network.extents[label], chunk) for label, chunk in self.slices)
 
     @cached_property
     def blocks(self) -> int:
+        """In how many pieces the output is written."""
         return prod(count for x, count in zip(self.slices, self.counts) if x.label in self.network.output)
 
     @cached_property
@@ -69,6 +92,7 @@ class Stage:
         return dict(reversed(found.items()))
 
     def box(self, node: int, ranges: dict[int, range]) -> Box:
+        """The block of a node that the slice with these ranges covers."""
         return tuple(
             range(1) if label is None else ranges.get(label, range(self.network.extents[label]))
             for label in self.steps.nodes[node].axes
@@ -95,11 +119,18 @@ class Stage:
         return (*self.steps.opening, *body, *self.steps.closing)
 
     @cached_property
+    def step_runs(self) -> list[int]:
+        """How many times each step of `order` runs."""
+        start, stop = len(self.steps.opening), len(self.order) - len(self.steps.closing)
+        return [self.runs(x.output) if start <= i < stop else self.blocks for i, x in enumerate(self.order)]
+
+    @cached_property
     def used_inputs(self) -> list[int]:
+        """The inputs that a step reads. An empty network reads none of its operands."""
         return sorted(node for step in self.order for node in step.reads if node < len(self.steps.inputs))
 
     @cached_property
-    def kept(self) -> set[int]:
+    def reused(self) -> set[int]:
         """Nodes that outlive the step that reads them, because later slices read them again."""
         if not self.slices:
             return set()
@@ -124,19 +155,20 @@ class Stage:
     def live_bytes(self) -> list[int]:
         """The bytes that are alive during each step of `order`, scratch aside."""
         sizes, inputs = self.sizes, self.used_inputs
-        alive = {*inputs, *self.kept}
+        alive = {*inputs, *self.reused}
         live = sum(sizes[node] for node in alive)
-        held = alive.copy() if self.slices else set()
+        never_freed = alive.copy() if self.slices else set()
         # The next slice's inputs arrive, and the last block leaves, while this slice is computed.
         live += sum(sizes[node] for node in inputs if self.depths[node])
-        live += sizes[self.steps.result] * (self.blocks > 1)
+        if self.blocks > 1:
+            live += sizes[self.steps.result]
         during = []
         for step in self.order:
             if step.output not in alive:
                 alive.add(step.output)
                 live += sizes[step.output]
             during.append(live)
-            live -= sum(sizes[node] for node in step.reads if node not in held)
+            live -= sum(sizes[node] for node in step.reads if node not in never_freed)
         return during
 
     @property
@@ -144,6 +176,7 @@ class Stage:
         return max(self.live_bytes)
 
     def labels(self, step: Step) -> tuple[int, ...]:
+        """Those that a step loops over, kept or summed."""
         nodes = self.steps.nodes
         return labels_of(tuple(label for node in (*step.operands, step.output) for label in nodes[node].axes))
 
@@ -155,13 +188,17 @@ class Stage:
         shape, inputs = self.shape(node, extents), self.steps.inputs
         return dense_layout(shape, inputs[node].memory_order if node < len(inputs) else range(len(shape)))
 
+    def _compute_dtype(self, step: Step) -> str:
+        nodes, dtype = self.steps.nodes, self.network.dtype
+        if step.addend == step.output:  # a total of many slices may be wider than the result
+            return real(nodes[step.output].dtype)
+        if dtype in HALVES and all(fits_half(nodes[x].dtype, dtype) for x in step.operands[:2]):
+            return dtype
+        return real(accumulator(dtype))
+
     def contraction(self, step: Step, extents: Sequence[int], layouts: dict[int, Layout]) -> Contraction:
         """A step as extents and strides. Nodes that `layouts` lacks are dense."""
-        nodes, dtype = self.steps.nodes, self.network.dtype
-        halves = dtype in HALVES and all(fits_half(nodes[x].dtype, dtype) for x in step.operands[:2])
-        compute = dtype if halves else real(accumulator(dtype))
-        if step.addend == step.output:  # a total of many slices may be wider than the result
-            compute = real(nodes[step.output].dtype)
+        nodes, compute = self.steps.nodes, self._compute_dtype(step)
         if not step.operands:
             whole = Strided(nodes[step.output].dtype, (1,))
             return Contraction((prod(self.shape(step.output, extents)),), (), whole, compute).merged()

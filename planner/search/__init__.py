@@ -1,1 +1,1 @@
-"""Searches for a contraction order. Each sees a `Problem` and returns `Pairs`."""
+"""Searches for a contraction order. Each sees a `Problem` and returns a `Tree`."""

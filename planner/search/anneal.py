@@ -3,51 +3,69 @@
 from math import inf
 from random import Random
 
-from .problem import Pairs, Problem, in_order
+from .tree import NO_CHILDREN, Tree
+
+# These three are not measured one by one: `python -m benchmarks.planning` judges the search as a whole.
+_COOLING = 14  # what 1 / temperature gains over a run, in equal steps: from 1 to 15 by default
+_LN_2 = 0.7  # roughly, so that at a temperature T a move that doubles the cost has a chance of exp(-1 / T)
+_OVERSIZE_TOLL = 8  # multiply-adds for each element of a result, for each time that it holds the size limit
 
 
-def anneal(
-    problem: Problem, pairs: Pairs, sweeps: int, rng: Random, heat: float = 1.0, traffic: bool = True
-) -> Pairs:
+def anneal(tree: Tree, sweeps: int, rng: Random, heat: float = 1.0, traffic: bool = True) -> Tree:
     """The best tree seen in `sweeps` passes over the nodes, cooling from the temperature `heat`.
 
-    Without `traffic`, the time that intermediates take to write and read is left out.
+    It minimises a stand-in for the objective that a rotation can update: multiply-adds, plus a toll on each
+    result. Without `traffic`, the toll leaves out the time that a result takes to write and read.
     """
-    leaves, size, random = len(problem.leaves), problem.size, rng.random
-    legs = problem.legs(pairs)
-    children = [(-1, -1)] * leaves + pairs
+    problem, leaf_count = tree.problem, tree.leaf_count
+    size, random = problem.size, rng.random
+    legs = list(tree.legs)
+    children = [NO_CHILDREN] * leaf_count + tree.pairs
 
-    # A stand-in for the objective that a rotation can update: multiply-adds, plus a toll on each result.
-    rate = problem.element_cost if traffic and problem.minimize == "time" else 0.0
+    element_toll = problem.element_cost if traffic and problem.minimize == "time" else 0.0
     limit = 1.0 if problem.minimize == "size" else problem.size_limit
-    tolled = rate > 0 or limit < inf
+    tolled = element_toll > 0 or limit < inf
 
     def toll(labels: int) -> float:
         count = size(labels)
-        return count * rate if count <= limit else count * (rate + 8 * count / limit)
+        if count <= limit:
+            return count * element_toll
+        return count * (element_toll + _OVERSIZE_TOLL * count / limit)
 
-    work = [0.0] * leaves + [size(legs[a] | legs[b]) for a, b in pairs]
-    tolls = [0.0] * leaves + [toll(labels) for labels in legs[leaves:-1]] + [0.0]
+    # For each node. No order changes the root's result, so it pays no toll.
+    work = [0.0] * leaf_count + [size(legs[a] | legs[b]) for a, b in tree.pairs]
+    tolls = [0.0] * leaf_count + [toll(labels) for labels in legs[leaf_count:-1]] + [0.0]
     least, best = sum(work) + sum(tolls), children[:]
     for sweep in range(sweeps):
-        temperature = 1 / (1 / heat + 14 * sweep / sweeps)
-        for top in range(leaves, len(legs)):
+        temperature = 1 / (1 / heat + _COOLING * sweep / sweeps)
+        leniency = _LN_2 * temperature
+        for top in tree.joins:
+            # Read `top` as (inner, c) and `inner` as (a, b), tossing a coin wherever there is a choice.
             inner, c = children[top]
-            if inner < leaves or (c >= leaves and random() < 0.5):
+            if inner < leaf_count or (c >= leaf_count and random() < 0.5):
                 inner, c = c, inner
-                if inner < leaves:
+                if inner < leaf_count:
                     continue
             a, b = children[inner]
             if random() < 0.5:
                 a, b = b, a
+
+            # A rotation changes the labels of `inner` alone.
             joined, other = legs[a] | legs[c], legs[b]
             kept = joined & (other | legs[top])
-            first, second, fee = size(joined), size(kept | other), toll(kept) if tolled else 0.0
-            new, old = first + second + fee, work[inner] + work[top] + tolls[inner]
-            if new <= old or new * random() ** (0.7 * temperature) <= old:
-                children[inner], children[top], legs[inner] = (a, c), (inner, b), kept
-                work[inner], work[top], tolls[inner] = first, second, fee
+            inner_work = size(joined)
+            top_work = size(kept | other)
+            inner_toll = toll(kept) if tolled else 0.0
+            new = inner_work + top_work + inner_toll
+            old = work[inner] + work[top] + tolls[inner]
+
+            # Metropolis's rule on the cost's logarithm: a chance of (old / new) ** (1 / leniency).
+            if new <= old or new * random() ** leniency <= old:
+                children[inner], children[top] = (a, c), (inner, b)
+                work[inner], work[top] = inner_work, top_work
+                legs[inner] = kept
+                tolls[inner] = inner_toll
         total = sum(work) + sum(tolls)
         if total < least:
             least, best = total, children[:]
-    return in_order(best, leaves)
+    return Tree.from_children(problem, best)

@@ -6,9 +6,16 @@ from collections.abc import Iterable
 from itertools import islice
 from random import Random
 
-from .problem import Pairs, Problem, bits
+from .problem import Problem, bits
+from .tree import Pairs, Tree
 
+# These are not measured one by one: `python -m benchmarks.planning` judges the search as a whole.
 _NEIGHBOURS = 8  # candidates per label, so that a label of thousands of operands is not quadratic
+_HOLDERS_SIZED = 64  # for the same reason, tensors per label that `eliminate` sizes its result from
+# Ranges to draw from, so that each try finds another order.
+_LOG2_CREDIT = (-2, 2)  # a pair's own elements count a quarter to four times against its result's
+_PAIR_NOISE = (0.9, 1.1)  # times each pair's growth
+_LABEL_NOISE = (1, 2)  # times the size that summing a label leaves
 
 
 class _Forest:
@@ -16,20 +23,23 @@ class _Forest:
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
-        self.pairs: Pairs = []
-        self.legs = dict(enumerate(problem.leaves))
+        self.pairs: Pairs = []  # the joins so far
+        self.legs = dict(enumerate(problem.leaves))  # the labels of each node that is left
+        # The nodes that carry each label. A dict is a set whose order is defined.
         self.holders: dict[int, dict[int, None]] = defaultdict(dict)
         for node, legs in self.legs.items():
             for label in bits(legs):
                 self.holders[label][node] = None
 
     def result(self, a: int, b: int) -> int:
-        closing = self.legs[a] & self.legs[b] & ~self.problem.output
-        summed = sum(1 << label for label in bits(closing) if len(self.holders[label]) == 2)
+        """The labels that joining two nodes would leave."""
+        summable = self.legs[a] & self.legs[b] & ~self.problem.output
+        summed = sum(1 << label for label in bits(summable) if len(self.holders[label]) == 2)
         return (self.legs[a] | self.legs[b]) ^ summed
 
     def join(self, a: int, b: int) -> int:
-        node, legs = len(self.problem.leaves) + len(self.pairs), self.result(a, b)
+        node = len(self.problem.leaves) + len(self.pairs)
+        legs = self.result(a, b)
         for old in (a, b):
             for label in bits(self.legs.pop(old)):
                 del self.holders[label][old]
@@ -47,19 +57,26 @@ class _Forest:
             heapq.heappush(queue, (self.problem.size(self.legs[node]), node))
         return queue[0][1]
 
+    def finish(self) -> Tree:
+        """Join whatever is left."""
+        self.join_all(self.legs)
+        return Tree(self.problem, self.pairs)
 
-def greedy(problem: Problem, rng: Random | None = None) -> Pairs:
+
+def greedy(problem: Problem, rng: Random | None = None) -> Tree:
     """Keep joining the neighbours whose result is smallest beside them. `rng` varies the trade-off."""
     forest, size = _Forest(problem), problem.size
-    credit = 2 ** rng.uniform(-2, 2) if rng else 1
-    queue: list[tuple[float, int, int]] = []
+    credit = 2 ** rng.uniform(*_LOG2_CREDIT) if rng else 1
+    queue: list[tuple[float, int, int]] = []  # pairs by their growth; some have since lost a node
 
     def offer(node: int) -> None:
         legs = forest.legs[node]
         near = {other for label in bits(legs) for other in islice(forest.holders[label], _NEIGHBOURS)}
         for other in sorted(near - {node}):
             growth = size(forest.result(node, other)) - credit * (size(legs) + size(forest.legs[other]))
-            heapq.heappush(queue, (growth * (rng.uniform(0.9, 1.1) if rng else 1), other, node))
+            if rng:
+                growth *= rng.uniform(*_PAIR_NOISE)
+            heapq.heappush(queue, (growth, other, node))
 
     for node in range(len(problem.leaves)):
         offer(node)
@@ -67,32 +84,32 @@ def greedy(problem: Problem, rng: Random | None = None) -> Pairs:
         _, a, b = heapq.heappop(queue)
         if a in forest.legs and b in forest.legs:
             offer(forest.join(a, b))
-    forest.join_all(forest.legs)
-    return forest.pairs
+    return forest.finish()
 
 
-def eliminate(problem: Problem, rng: Random) -> Pairs:
+def eliminate(problem: Problem, rng: Random) -> Tree:
     """Keep summing the label that leaves the smallest tensor, joining all that carry it.
 
     This suits graphical models and counting problems, where a label joins many operands and no single
     pair looks good.
     """
     forest = _Forest(problem)
-    queue: list[tuple[float, int]] = []
-    current: dict[int, float] = {}
+    queue: list[tuple[float, int]] = []  # labels by the size that they leave
+    current: dict[int, float] = {}  # each label's latest size: its other entries in the queue are stale
 
     def offer(labels: int) -> None:
         for label in bits(labels & ~problem.output):
             joined = 0
-            for node in islice(forest.holders[label], 8 * _NEIGHBOURS):
+            for node in islice(forest.holders[label], _HOLDERS_SIZED):
                 joined |= forest.legs[node]
-            current[label] = problem.size(joined ^ 1 << label) * rng.uniform(1, 2)
+            left = joined ^ (1 << label)
+            current[label] = problem.size(left) * rng.uniform(*_LABEL_NOISE)
             heapq.heappush(queue, (current[label], label))
 
     offer(sum(1 << label for label in forest.holders))
     while queue:
         size, label = heapq.heappop(queue)
         if size == current[label] and forest.holders[label]:
-            offer(forest.legs[forest.join_all(forest.holders[label])])
-    forest.join_all(forest.legs)
-    return forest.pairs
+            node = forest.join_all(forest.holders[label])
+            offer(forest.legs[node])
+    return forest.finish()

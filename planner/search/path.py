@@ -1,7 +1,12 @@
 """Orders in the convention of `numpy.einsum_path` and opt_einsum.
 
 A path lists positions in a list from which each step removes its operands and to which it appends
-its result.
+its result. `Pairs` give each tensor one number for good instead:
+
+>>> to_path([(1, 2), (0, 3)])
+[(1, 2), (0, 1)]
+>>> from_path([(1, 2), (0, 1)], count=3)
+[(1, 2), (0, 3)]
 """
 
 from bisect import bisect_left
@@ -9,20 +14,20 @@ from collections.abc import Sequence
 
 from ..errors import EinsumError
 from ..text import plural, shorten
-from .problem import Pairs
+from .tree import Pairs
 
 Path = list[tuple[int, ...]]
 
 
 def to_path(pairs: Sequence[tuple[int, int]]) -> Path:
-    live = list(range(len(pairs) + 1))
+    live = list(range(len(pairs) + 1))  # it stays sorted, since each result has the highest number yet
     path: Path = []
     for node, pair in enumerate(pairs, len(live)):
         low, high = sorted(bisect_left(live, child) for child in pair)
         del live[high], live[low]
         live.append(node)
         path.append((low, high))
-    return path or [(0,)]
+    return path or [(0,)]  # as NumPy writes the path of a single operand
 
 
 def from_path(path: object, count: int) -> Pairs:
@@ -31,7 +36,8 @@ def from_path(path: object, count: int) -> Pairs:
         raise EinsumError("a path is a list of steps, such as [[0, 1], [0, 1]]")
     live = list(range(count))
     pairs: Pairs = []
-    for number, step in enumerate([step for step in path if step != "einsum_path"], 1):
+    steps = [step for step in path if step != "einsum_path"]  # NumPy puts that word first
+    for number, step in enumerate(steps, 1):
         if not (
             isinstance(step, list | tuple)
             and all(type(position) is int and 0 <= position < len(live) for position in step)

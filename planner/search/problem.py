@@ -7,32 +7,35 @@ from math import inf, log2
 
 from ..cost import BYTES_PER_SECOND, LAUNCH_SECONDS, fused_scaling_seconds, step_seconds, tensor_core_rate
 from ..dtypes import itemsize
-
-# An order, as pairs of nodes. The operands are nodes 0 to n - 1, and each pair makes the next node.
-Pairs = list[tuple[int, int]]
+from ..language.network import Network, labels_of
 
 OBJECTIVES = ("time", "flops", "size")
-_LARGEST = 300.0  # log2 of a size: three such sizes still multiply within a float's range
+_LARGEST_LOG2 = 300.0  # of a size: three such sizes still multiply within a float's range, 2 ** 1024
+_WORST_PENALTY = 2**50  # for a result past the size limit, so that a penalised cost stays finite too
+_CACHED_SIZES = 1 << 16  # masks whose size is remembered, which bounds a search's memory; not measured
 
 
 def bits(mask: int) -> Iterator[int]:
+    """The positions of a mask's ones, lowest first."""
     while mask:
-        low = mask & -mask
-        yield low.bit_length() - 1
-        mask ^= low
-
-
-def in_order(children: Pairs, leaves: int) -> Pairs:
-    """Renumber a tree whose root is the last node: first child's subtree, second child's, then the node."""
-    downward, stack = [], [len(children) - 1]
-    while stack:
-        downward.append(stack.pop())
-        stack += [child for child in children[downward[-1]] if child >= leaves]
-    number = {node: i for i, node in enumerate(reversed(downward), leaves)}
-    return [(number.get(a, a), number.get(b, b)) for a, b in (children[node] for node in number)]
+        lowest = mask & -mask
+        yield lowest.bit_length() - 1
+        mask ^= lowest
 
 
 class Problem:
+    """A network without its layouts. A tensor is a mask, in which bit i stands for label i.
+
+    In `ij,jkl->ik`, the labels i, j, k and l are bits 0 to 3. Only one operand has l, so it is summed before
+    any pair, no order depends on it, and the masks leave it out:
+
+    >>> problem = Problem([(0, 1), (1, 2, 3)], (0, 2), (2, 4, 8, 16), "float32", "flops")
+    >>> [f"{mask:04b}" for mask in (*problem.leaves, problem.output)]
+    ['0011', '0110', '0101']
+    >>> problem.size(0b0110), problem.cost(0b0011, 0b0110, result=0b0101)
+    (32.0, 64.0)
+    """
+
     def __init__(
         self,
         terms: Sequence[Sequence[int]],
@@ -42,15 +45,30 @@ class Problem:
         minimize: str,
         size_limit: float = inf,
     ) -> None:
-        """Terms hold distinct labels. Intermediates of more than `size_limit` elements are penalised."""
-        self.dtype, self.minimize, self.size_limit = dtype, minimize, size_limit
-        self.uses = Counter(label for term in (*terms, output) for label in term)
-        # A label of one operand alone is summed before any pair, so no order depends on it.
-        self.leaves = [sum(1 << label for label in term if self.uses[label] > 1) for term in terms]
-        self.output = sum(1 << label for label in output if self.uses[label] > 1)
-        self.size = _sizer({label: log2(extents[label] or 1) for label in self.uses})
-        # Multiply-adds that take as long as writing one element and reading it back.
-        self.element_cost = 2 * itemsize(dtype) * tensor_core_rate(dtype) / BYTES_PER_SECOND
+        """Each term, and the output, holds distinct labels."""
+        self.dtype = dtype
+        self.minimize = minimize  # one of OBJECTIVES
+        self.size_limit = size_limit  # elements, past which a result's cost is penalised
+        uses = Counter([label for term in (*terms, output) for label in term])
+        self.label_count = len(uses)
+        masks = [sum([1 << label for label in term if uses[label] > 1]) for term in (*terms, output)]
+        self.leaves = masks[:-1]  # the operands
+        self.output = masks[-1]
+        self.size = _sizer({label: log2(extents[label] or 1) for label in uses})  # a mask's elements
+
+    @classmethod
+    def of(
+        cls, network: Network, minimize: str = "time", size_limit: float = inf, last: Sequence[int] = ()
+    ) -> "Problem":
+        """Labels in `last` count as output labels, so that summing them comes last."""
+        terms = [labels_of(term) for term in network.terms]
+        output = labels_of((*network.output, *last))
+        return cls(terms, output, network.extents, network.dtype, minimize, size_limit)
+
+    @property
+    def element_cost(self) -> float:
+        """Multiply-adds that take as long as writing one element and reading it back."""
+        return 2 * itemsize(self.dtype) * tensor_core_rate(self.dtype) / BYTES_PER_SECOND
 
     def cost(self, a: int, b: int, result: int) -> float:
         """The cost of one pair. Costs add up, except under `size`, where the largest counts."""
@@ -62,13 +80,15 @@ class Problem:
             cost = size(a | b)
         else:
             shared, batch = size(a & b), size(a & b & result)
-            cost = step_seconds(batch, size(a) / shared, size(b) / shared, shared / batch, self.dtype)
-        return cost if made <= self.size_limit else cost * min(made / self.size_limit, 2**50)
+            m, n, k = size(a) / shared, size(b) / shared, shared / batch
+            cost = step_seconds(batch, m, n, k, self.dtype)
+        if made <= self.size_limit:
+            return cost
+        return cost * min(made / self.size_limit, _WORST_PENALTY)
 
-    def fused_cost(self, made: int, factor: int, result: int) -> float:
-        """The cost of a pair whose first tensor an earlier pair made, if the second only scales it: that
-        earlier step then does both. Otherwise inf."""
-        if self.minimize != "time" or made != result or factor & ~result:
+    def fused_cost(self, scaled: int, factor: int, result: int) -> float:
+        """What a pair adds to the earlier step that made `scaled`, if it only scales that. Otherwise inf."""
+        if self.minimize != "time" or scaled != result or factor & ~result:
             return inf
         return fused_scaling_seconds(self.size(factor), self.dtype)
 
@@ -78,43 +98,24 @@ class Problem:
             return self.size(operand) / 2
         return self.size(operand) * itemsize(self.dtype) / BYTES_PER_SECOND + LAUNCH_SECONDS / 2
 
-    def legs(self, pairs: Pairs) -> list[int]:
-        """The labels of every node: those that the output or a tensor outside the node also has."""
-        inside = list(self.leaves)
-        for a, b in pairs:
-            inside.append(inside[a] | inside[b])
-        outside = [self.output] * len(inside)
-        for node, (a, b) in reversed(list(enumerate(pairs, len(self.leaves)))):
-            outside[a], outside[b] = outside[node] | inside[b], outside[node] | inside[a]
-        return [within & without for within, without in zip(inside, outside)]
 
-    def score(self, pairs: Pairs) -> tuple[float, float]:
-        """The objective's value for a whole order, then the multiply-adds to break ties."""
-        legs, leaves = self.legs(pairs), len(self.leaves)
-        costs = []
-        for (a, b), made in zip(pairs, legs[leaves:]):
-            fused = [self.fused_cost(legs[x], legs[y], made) for x, y in ((a, b), (b, a)) if x >= leaves]
-            costs.append(min([self.cost(legs[a], legs[b], made), *fused]))
-        total = max(costs, default=0) if self.minimize == "size" else sum(costs)
-        return total, sum(self.size(legs[a] | legs[b]) for a, b in pairs)
-
-
-def _sizer(weights: dict[int, float]) -> Callable[[int], float]:
+def _sizer(log_extents: dict[int, float]) -> Callable[[int], float]:
     """A function from a mask to its number of elements. Searches spend most of their time in it."""
-    classes: dict[float, int] = {}
-    for label, weight in weights.items():
-        classes[weight] = classes.get(weight, 0) | 1 << label
-    if len(classes) == 1:
-        (weight,) = classes
-        table = [2.0 ** min(count * weight, _LARGEST) for count in range(len(weights) + 1)]
+    classes: dict[float, int] = {}  # the mask of the labels that have each extent
+    for label, log_extent in log_extents.items():
+        classes[log_extent] = classes.get(log_extent, 0) | 1 << label
+    if len(classes) == 1:  # as in a circuit of qubits, only the number of labels matters
+        (log_extent,) = classes
+        table = [2.0 ** min(count * log_extent, _LARGEST_LOG2) for count in range(len(log_extents) + 1)]
         return lambda mask: table[mask.bit_count()]
 
-    @lru_cache(1 << 16)
+    @lru_cache(_CACHED_SIZES)
     def size(mask: int) -> float:
+        # Take the shorter loop. Finding a label's bit is counted as twice the work of a class; not measured.
         if len(classes) < 2 * mask.bit_count():
-            total = sum([(mask & members).bit_count() * weight for weight, members in classes.items()])
+            total = sum([(mask & members).bit_count() * log for log, members in classes.items()])
         else:
-            total = sum([weights[label] for label in bits(mask)])
-        return float(2.0 ** min(total, _LARGEST))
+            total = sum([log_extents[label] for label in bits(mask)])
+        return float(2.0 ** min(total, _LARGEST_LOG2))
 
     return size

@@ -1,12 +1,13 @@
 """One step as a device sees it: extents and strides, with no labels left."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from math import prod
+from math import gcd, prod
 from typing import NamedTuple
 
 from ..dtypes import itemsize
 
 ALIGNMENT = 16  # bytes in the widest load; a better alignment than this buys nothing
+# Bytes of scratch beyond a step's own size, so that a small step can still pad and split. Not measured.
 SPARE_SCRATCH = 64 << 20
 
 
@@ -15,30 +16,43 @@ class Strided(NamedTuple):
 
     dtype: str
     strides: tuple[int, ...]  # in elements, for each mode of the contraction
-    conjugate: bool = False
-    alignment: int = ALIGNMENT
+    conjugate: bool = False  # whether it is conjugated as it is read
+    alignment: int = ALIGNMENT  # bytes that divide its address
 
 
 class Groups(NamedTuple):
     """The modes of a pairwise product, by their role."""
 
-    batch: tuple[int, ...]
-    left: tuple[int, ...]
-    right: tuple[int, ...]
-    summed: tuple[int, ...]
+    batch: tuple[int, ...]  # of both operands and the output
+    left: tuple[int, ...]  # of the output but not the second operand: M
+    right: tuple[int, ...]  # of the output and the second operand alone: N
+    summed: tuple[int, ...]  # not of the output: K
 
 
 class Contraction(NamedTuple):
     """`output = addend + sum of the operands' product` over the modes that the output lacks.
 
     Operands after the second are factors that the planner fused in. With no operands the output is 0.
+
+    A mode is a label, or several that every tensor holds side by side. In `abk,kn->abn` on C-ordered arrays
+    of 2 x 3 x 4 and 4 x 5, a and b merge into one mode of 6:
+
+    >>> strides = (12, 4, 1, 0), (0, 0, 5, 1), (15, 5, 0, 1)  # along a, b, k and n
+    >>> x, y, output = (Strided("float32", each) for each in strides)
+    >>> step = Contraction((2, 3, 4, 5), (x, y), output, "float32").merged()
+    >>> step.extents, [tensor.strides for tensor in step.tensors]  # k, n, ab
+    ((4, 5, 6), [(1, 0, 4), (5, 1, 0), (0, 1, 5)])
+    >>> step.groups
+    Groups(batch=(), left=(2,), right=(1,), summed=(0,))
+    >>> step.matrix_sizes, step.traffic
+    ((1, 6, 5, 4), 296)
     """
 
-    extents: tuple[int, ...]
+    extents: tuple[int, ...]  # by mode
     operands: tuple[Strided, ...]
     output: Strided
     compute: str  # the real type that operands are cast to before they are multiplied
-    addend: Strided | None = None
+    addend: Strided | None = None  # for a running total, the same memory as the output
 
     @property
     def tensors(self) -> tuple[Strided, ...]:
@@ -65,6 +79,14 @@ class Contraction(NamedTuple):
         )
 
     @property
+    def matrix_sizes(self) -> tuple[int, int, int, int]:
+        """Batch, M, N and K. A step with no second operand counts as a product with a vector."""
+        if len(self.operands) < 2:
+            return 1, self.size(self.kept), 1, self.size(self.summed)
+        batch, m, n, k = map(self.size, self.groups)
+        return batch, m, n, k
+
+    @property
     def traffic(self) -> int:
         """The bytes that any implementation must move."""
         return sum(map(self.bytes_of, self.tensors))
@@ -81,24 +103,28 @@ class Contraction(NamedTuple):
         return itemsize(tensor.dtype) * prod(n for n, stride in zip(self.extents, tensor.strides) if stride)
 
     def merged(self) -> "Contraction":
-        """The same work over the fewest modes, sorted from the output's fastest."""
+        """The same work over the fewest modes: the summed ones, then the output's from its fastest."""
         tensors = self.tensors
-        modes = sorted(
-            ([n, *(x.strides[mode] for x in tensors)] for mode, n in enumerate(self.extents) if n != 1),
-            key=lambda row: [abs(stride) for stride in row[:0:-1]],
-        )
-        runs: list[list[int]] = []
-        for extent, *strides in modes:
-            for run in runs:
-                if all(stride == run[0] * inner for stride, inner in zip(strides, run[1:])):
-                    run[0] *= extent
+        # Each mode as its extent, and its stride in each tensor.
+        modes = [(n, [x.strides[mode] for x in tensors]) for mode, n in enumerate(self.extents) if n != 1]
+        # The output is the last tensor, so its strides decide first.
+        modes.sort(key=lambda mode: [abs(stride) for stride in reversed(mode[1])])
+
+        extents: list[int] = []
+        rows: list[list[int]] = []  # the strides of each merged mode
+        for extent, strides in modes:
+            for i, row in enumerate(rows):
+                if strides == [extents[i] * stride for stride in row]:  # it goes on where that mode ends
+                    extents[i] *= extent
                     break
             else:
-                runs.append([extent, *strides])
-        new = [x._replace(strides=tuple(run[i] for run in runs)) for i, x in enumerate(tensors, 1)]
+                extents.append(extent)
+                rows.append(strides)
+
+        new = [x._replace(strides=tuple(row[i] for row in rows)) for i, x in enumerate(tensors)]
         count = len(self.operands)
         addend = new[count] if self.addend else None
-        return Contraction(tuple(run[0] for run in runs), tuple(new[:count]), new[-1], self.compute, addend)
+        return Contraction(tuple(extents), tuple(new[:count]), new[-1], self.compute, addend)
 
 
 def dense_strides(extents: Sequence[int] | Mapping[int, int], order: Iterable[int]) -> dict[int, int]:
@@ -111,4 +137,5 @@ def dense_strides(extents: Sequence[int] | Mapping[int, int], order: Iterable[in
 
 
 def alignment_of(address: int) -> int:
-    return min(ALIGNMENT, address & -address) or ALIGNMENT
+    """The largest power of two, up to ALIGNMENT, that divides an address."""
+    return gcd(address, ALIGNMENT)

@@ -43,7 +43,7 @@ class Program:
         for step, (contraction, scratch) in zip(stage.order, contractions(stage, limit, extents, layouts)):
             size = stage.bytes_of(step.output, extents)
             routine = device.routine(contraction, precision, scratch) if size else None
-            frees = tuple(node for node in step.reads if node not in stage.kept)
+            frees = tuple(node for node in step.reads if node not in stage.reused)
             depth = stage.depths[step.output]
             self.instructions.append(Instruction(routine, (*step.reads, step.output), size, frees, depth))
         start, stop = len(stage.steps.opening), len(stage.order) - len(stage.steps.closing)

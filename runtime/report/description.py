@@ -6,9 +6,10 @@ from typing import Any
 from ...planner.cost import real_products
 from ...planner.language.network import labels_of
 from ...planner.memory.stage import Stage
-from ...planner.plan import Plan, assemble
-from ...planner.steps.build import Step
+from ...planner.plan import Plan, unsliced
+from ...planner.search.tree import Tree
 from ...planner.steps.contraction import Contraction
+from ...planner.steps.step import Step
 from ...triton_kernels.gpu import Gpu
 from ...triton_kernels.lowering import choose, family_of, schedule
 from ..execute.instructions import contractions
@@ -81,10 +82,8 @@ def describe(plan: Plan, gpu: Gpu, precision: str = "full") -> dict[str, Any]:
                 }
             )
     flops = total_flops(plan)
-    unsliced = (
-        total_flops(assemble(network, list(plan.pairs), {plan.stages[-1].root: {}}, None))
-        if plan.slices > 1
-        else flops
+    unsliced_flops = (
+        total_flops(unsliced(network, Tree.of(network, plan.pairs))) if plan.slices > 1 else flops
     )
     summed = len(labels_of(network.output)) < len(network.extents)
     naive = _flops(prod(network.extents), len(network.operands), summed, network.dtype)
@@ -99,7 +98,7 @@ def describe(plan: Plan, gpu: Gpu, precision: str = "full") -> dict[str, Any]:
         "memory_limit": plan.memory_limit,
         "path": [list(step) for step in plan.path],
         "slices": plan.slices,
-        "overhead": flops / unsliced if unsliced else 1.0,
+        "overhead": flops / unsliced_flops if unsliced_flops else 1.0,
         "stages": [_stage(stage) for _, _, stage in plan.stages],
         "steps": steps,
     }

@@ -1,0 +1,68 @@
+"""Steps while they are being built, fused and laid out."""
+
+from collections.abc import Iterable, Sequence
+from math import prod
+
+from ..cost import kernel_for
+from ..dtypes import accumulator, is_complex, real
+from ..language.network import Axes, Network, Operand, labels_of
+from .step import Node
+
+
+def intermediate_dtype(network: Network, sources: Iterable[str]) -> str:
+    """float16 can overflow on the way, and a product of reals has no imaginary half to store."""
+    if network.dtype == "float16":
+        return "float32"
+    return network.dtype if any(map(is_complex, sources)) else real(network.dtype)
+
+
+class Draft:
+    """It starts with a network's inputs, and gains a node for each step."""
+
+    def __init__(self, network: Network) -> None:
+        self.network = network
+        self.inputs = list(network.operands)  # as in `Steps.inputs`
+        terms = list(network.terms)
+        if network.scaled:
+            self.inputs.append(Operand((), accumulator(network.dtype), "scale"))
+            terms.append(())
+        self.addends: list[tuple[int, int]] = []  # the nodes of each addend and of its weight
+        for addend in network.addends:
+            self.addends.append((len(self.inputs), len(self.inputs) + 1))
+            self.inputs += [addend, Operand((), accumulator(network.dtype), "weight")]
+            terms += [_broadcast_axes(addend, network.output), ()]
+        self.nodes = [Node(term, x.dtype, x.conjugate) for term, x in zip(terms, self.inputs)]
+        # Each node's distinct labels: slowest first for an input, and for the others once they are laid out.
+        self.labels = [labels_of(x.in_memory_order(term)) for term, x in zip(terms, self.inputs)]
+        self.operands_of: dict[int, list[int]] = {}  # by the node that each step makes, in the steps' order
+
+    def add_node(self, node: Node) -> int:
+        self.nodes.append(node)
+        self.labels.append(labels_of(node.axes))
+        return len(self.nodes) - 1
+
+    def replace_node(self, number: int, node: Node) -> None:
+        self.nodes[number] = node
+        self.labels[number] = labels_of(node.axes)
+
+    def add_step(self, operands: list[int], labels: tuple[int, ...], dtype: str = "") -> int:
+        """Returns the node that the step makes."""
+        dtype = dtype or intermediate_dtype(self.network, (self.nodes[x].dtype for x in operands))
+        node = self.add_node(Node(labels, dtype))
+        self.operands_of[node] = operands
+        return node
+
+    def size(self, labels: Iterable[int]) -> int:
+        return prod([self.network.extents[label] for label in labels])
+
+    def kernel(self, operands: Sequence[int], node: int) -> str:
+        """The kind of kernel that would make `node` from the first two of these operands."""
+        a, b = set(self.labels[operands[0]]), set(self.labels[operands[1]])
+        summed = (a & b) - set(self.labels[node])
+        return kernel_for(self.size(a - b), self.size(b - a), self.size(summed), self.nodes[node].dtype)
+
+
+def _broadcast_axes(addend: Operand, output: Axes) -> Axes:
+    """An addend lines up with the output's last axes."""
+    last = output[len(output) - len(addend.shape) :]
+    return tuple(None if size == 1 else label for label, size in zip(last, addend.shape))

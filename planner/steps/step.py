@@ -1,0 +1,55 @@
+"""What a stage computes: tensors with their labels, and the steps between them."""
+
+from typing import NamedTuple
+
+from ..language.network import Axes, Operand
+
+
+class Node(NamedTuple):
+    """A tensor: an input, an intermediate or the result."""
+
+    axes: Axes  # slowest first, except that an input has its array's own axes
+    dtype: str
+    conjugate: bool = False  # whether it is conjugated as it is read
+
+
+class Step(NamedTuple):
+    """`output = addend + product of the operands`, summed. With no operands it zeroes the whole output."""
+
+    operands: tuple[int, ...]  # nodes: the pair, or a single one, then any factors that were fused in
+    output: int
+    addend: int | None = None  # the output itself, for a running total
+
+    @property
+    def reads(self) -> tuple[int, ...]:
+        return self.operands if self.addend is None else (*self.operands, self.addend)
+
+
+class Steps(NamedTuple):
+    """The body runs for each slice. The opening and the closing run for each block of the output.
+
+    Nodes are numbered apart from the tree's: fusing drops some, and lone sums and totals add others.
+    For `scale * einsum("ij,jk->ik")` in slices of j, nodes 0 and 1 are the operands and 2 is the scale:
+
+    >>> from triton_einsum.planner.language.network import network_of
+    >>> from triton_einsum.planner.search.tree import Tree
+    >>> from triton_einsum.planner.steps.build import build_steps
+    >>> network = network_of("ij,jk->ik", [Operand((8, 8), "float32")] * 2, "float32")._replace(scaled=True)
+    >>> steps = build_steps(network, Tree.of(network, [(0, 1)]), total_dtype="float64")
+    >>> steps.opening  # zero the total
+    (Step(operands=(), output=4, addend=None),)
+    >>> steps.body  # multiply a slice, and add it to the total
+    (Step(operands=(0, 1), output=3, addend=None), Step(operands=(3,), output=4, addend=4))
+    >>> steps.closing  # scale the total, and round it
+    (Step(operands=(4, 2), output=5, addend=None),)
+    >>> steps.total, steps.result
+    (4, 5)
+    """
+
+    inputs: tuple[Operand, ...]  # the first nodes: the operands, any scale, then each addend and its weight
+    nodes: tuple[Node, ...]  # one that was fused away keeps its place, and no step names it
+    opening: tuple[Step, ...]
+    body: tuple[Step, ...]
+    closing: tuple[Step, ...]
+    total: int  # the node that the body leaves for the closing
+    result: int  # the node that is written out: the total, where there is no closing

@@ -1,0 +1,20 @@
+"""The worked examples in the planner's docstrings."""
+
+import doctest
+from importlib import import_module
+
+import pytest
+
+from ..support import ROOT
+
+MODULES = [
+    ".".join(path.relative_to(ROOT).with_suffix("").parts)
+    for path in sorted((ROOT / "planner").rglob("*.py"))
+    if ">>>" in path.read_text()
+]
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_examples_print_what_they_show(name):
+    failed, attempted = doctest.testmod(import_module(f"triton_einsum.{name}"))
+    assert attempted and not failed
