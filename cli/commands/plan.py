@@ -51,8 +51,10 @@ def command(
         with written(save) as path:
             Path(path).write_text(json.dumps(saved.to_json(plan)) + "\n")
     if image:
-        save_picture(image, partial(tree.draw, plan))
+        save_picture(image, partial(tree.draw, tree.rows(plan, description)))
     if as_json:
         click.echo(json.dumps(description))
-    else:
-        click.echo(plan_table(description) + (f"\n\n{tree.as_text(plan)}" if len(plan.pairs) > 1 else ""))
+        return
+    click.echo(plan_table(description))
+    if len(plan.pairs) > 1:  # two operands have one order, so their tree says nothing
+        click.echo(f"\n{tree.as_text(tree.rows(plan, description))}")

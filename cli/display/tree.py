@@ -1,106 +1,127 @@
-"""The contraction tree, with its costly steps marked: as text and as a picture."""
+"""A plan's steps as a tree, with the costly ones marked: as text and as a picture.
 
-from collections import Counter
-from math import prod
+It is the contraction tree as it runs. Each branch is a row of the plan's table, so a fused factor hangs
+from the step that applies it, and a lone sum or a running total has a branch of its own.
+"""
+
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import click
 
-from ...planner.cost import step_seconds
-from ...planner.language.network import labels_of
 from ...planner.plan import Plan
 from ...planner.text import plural, printable, shorten
+from ...runtime.report.tables import show_share
 
 COSTLY = 0.2  # of the estimated time
-_SHOWN_STEPS = 40  # in a larger tree, cheap branches are folded
+_SHOWN_STEPS = 40  # about a screenful; in a larger tree, cheap branches are folded
+_LONGEST_LABELS = 40  # characters
 
 
 class Row(NamedTuple):
+    """A line of the drawing."""
+
     depth: int
     last: bool  # among its siblings
     text: str
-    share: float | None  # of the estimated time; none for an operand
+    share: float | None  # of the estimated time; none for an input
+
+    @property
+    def costly(self) -> bool:
+        return self.share is not None and self.share >= COSTLY
+
+    @property
+    def label(self) -> str:
+        if self.share is None:
+            return self.text
+        return f"{self.text}  {show_share(self.share)}{' * costly' if self.costly else ''}"
 
 
-def rows(plan: Plan) -> list[Row]:
-    """The root first, and each step before its operands."""
-    network, count = plan.network, len(plan.network.operands)
-    labels = [labels_of(term) for term in network.terms]
-    uses = Counter(label for term in (*labels, labels_of(network.output)) for label in term)
-    seconds, inside, leaves = [0.0] * count, [0.0] * count, [1] * count
+class _Branch(NamedTuple):
+    """A step with all that it is made from, or an input."""
 
-    def size(group: set[int]) -> float:
-        return float(min(prod(network.extents[label] for label in group), 10**70))
+    labels: str
+    name: str  # such as "step 3", or an input's
+    children: tuple[int, ...] = ()  # places in the list of branches
+    share: float | None = None  # of the step alone
+    total_share: float = 0.0  # with the steps under it
+    inputs: int = 1  # how many are under it
 
-    for a, b in plan.pairs:
-        uses.subtract(labels[a] + labels[b])
-        labels.append(tuple(x for x in labels_of(labels[a] + labels[b]) if uses[x]))
-        uses.update(labels[-1])
-        x, y, kept = set(labels[a]), set(labels[b]), set(labels[-1])
-        seconds.append(
-            step_seconds(
-                size(x & y & kept), size(kept - y), size(kept - x), size((x & y) - kept), network.dtype
-            )
-        )
-        inside.append(seconds[-1] + inside[a] + inside[b])
-        leaves.append(leaves[a] + leaves[b])
 
-    shown = set(sorted(range(count, len(labels)), key=lambda node: -inside[node])[:_SHOWN_STEPS])
-    found, stack = [], [(len(labels) - 1, 0, True)]
+def _branches(plan: Plan, shares: Sequence[float]) -> list[_Branch]:
+    """Each after its children, so the root is last."""
+    branches: list[_Branch] = []
+    numbered_shares = enumerate(shares, 1)
+    files: dict[int, int] = {}  # the branch of each stage's result, by the stage's root
+    for sources, root, stage in plan.stages:
+        spelled = [stage.network.spell(node.axes) or "scalar" for node in stage.steps.nodes]
+        labels = [shorten(text, _LONGEST_LABELS) for text in spelled]
+        # The branch that last wrote each of the stage's nodes.
+        latest = {node: files[source] for node, source in enumerate(sources) if source in files}
+        for node in stage.used_inputs:
+            if node not in latest:
+                latest[node] = len(branches)
+                branches.append(_Branch(labels[node], stage.steps.inputs[node].name))
+        for step in stage.order:
+            number, share = next(numbered_shares)
+            # An output that was written before was zeroed for this step.
+            nodes = dict.fromkeys((*step.reads, step.output))
+            children = tuple(latest[node] for node in nodes if node in latest)
+            total_share = share + sum(branches[x].total_share for x in children)
+            inputs = sum(branches[x].inputs for x in children)
+            latest[step.output] = len(branches)
+            name = f"step {number}" if step.operands else f"step {number}, zeros"
+            branches.append(_Branch(labels[step.output], name, children, share, total_share, inputs))
+        files[root] = latest[stage.steps.result]
+    return branches
+
+
+def rows(plan: Plan, description: dict[str, Any]) -> list[Row]:
+    """The root first, and each step before what it reads. `description` is the plan's, from `describe`."""
+    branches = _branches(plan, [step["time_share"] for step in description["steps"]])
+    steps = [i for i, branch in enumerate(branches) if branch.share is not None]
+    steps.sort(key=lambda i: branches[i].total_share)  # a parent stays after its children, even in a tie
+    unfolded = set(steps[-_SHOWN_STEPS:])
+
+    found, stack = [], [(len(branches) - 1, 0, True)]
     while stack:
-        node, depth, last = stack.pop()
-        if node < count:
-            text = f"{shorten(network.spell(network.terms[node]), 40)}  {network.operands[node].name}"
-            found.append(Row(depth, last, printable(text), None))
-            continue
-        text = (
-            printable(shorten(network.spell(network.output if depth == 0 else labels[node]), 40)) or "scalar"
-        )
-        if node in shown:
-            a, b = plan.pairs[node - count]
-            stack += [(b, depth + 1, True), (a, depth + 1, False)]
-            found.append(Row(depth, last, text, seconds[node] / inside[-1]))
+        place, depth, last = stack.pop()
+        branch = branches[place]
+        text = printable(f"{branch.labels}  {branch.name}")
+        if place in unfolded or not branch.children:
+            found.append(Row(depth, last, text, branch.share))
+            stack += [(x, depth + 1, x == branch.children[-1]) for x in reversed(branch.children)]
         else:
-            found.append(
-                Row(depth, last, f"{text}  from {plural(leaves[node], 'operand')}", inside[node] / inside[-1])
-            )
+            text += f" and all under it, from {plural(branch.inputs, 'operand')}"
+            found.append(Row(depth, last, text, branch.total_share))
     return found
 
 
-def _label(row: Row) -> str:
-    return (
-        row.text if row.share is None else f"{row.text}  {row.share:.0%}{' * costly' * (row.share >= COSTLY)}"
-    )
-
-
-def as_text(plan: Plan) -> str:
+def as_text(found: Sequence[Row]) -> str:
     lines: list[str] = []
-    open_branches: list[bool] = []
-    for row in rows(plan):
-        open_branches[row.depth :] = [not row.last]
-        trunk = "".join("|  " if branch else "   " for branch in open_branches[1:-1])
-        twig = "" if row.depth == 0 else "`- " if row.last else "|- "
-        costly = (row.share or 0) >= COSTLY
-        lines.append(
-            trunk + twig + (click.style(_label(row), fg="red", bold=True) if costly else _label(row))
-        )
+    continues: list[bool] = []  # at each depth down to this row's, whether a sibling is still to come
+    for row in found:
+        continues[row.depth :] = [not row.last]
+        indent = "".join("|  " if more else "   " for more in continues[1:-1])
+        if row.depth:
+            indent += "`- " if row.last else "|- "
+        lines.append(indent + (click.style(row.label, fg="red", bold=True) if row.costly else row.label))
     return "\n".join(lines)
 
 
-def draw(plan: Plan, figure: Any) -> None:
-    found = rows(plan)
+def draw(found: Sequence[Row], figure: Any) -> None:
     figure.set_size_inches(6 + 0.25 * max(row.depth for row in found), 0.8 + 0.28 * len(found))
     axes = figure.subplots()
     line_at_depth: dict[int, int] = {}
     for line, row in enumerate(found):
         line_at_depth[row.depth] = line
-        colour = "tab:gray" if row.share is None else "tab:red" if row.share >= COSTLY else "tab:blue"
+        colour = "tab:gray" if row.share is None else "tab:red" if row.costly else "tab:blue"
         if row.depth:
             parent = line_at_depth[row.depth - 1]
             axes.plot([row.depth - 1, row.depth - 1, row.depth], [parent, line, line], color="0.7", zorder=1)
         axes.scatter([row.depth], [line], s=25 + 250 * (row.share or 0), color=colour, zorder=2)
         axes.annotate(
-            _label(row),
+            row.label,
             (row.depth, line),
             (12, 0),
             textcoords="offset points",

@@ -1,18 +1,32 @@
 """A plan as plain data: what `einsum plan --json` prints, and what its table and tree are drawn from."""
 
 from math import log10, prod
-from typing import Any
+from typing import Any, NamedTuple
 
-from ...planner.cost import real_products
+from ...planner.cost import contraction_seconds, real_products
 from ...planner.language.network import labels_of
 from ...planner.memory.stage import Stage
 from ...planner.plan import Plan, unsliced
 from ...planner.search.tree import Tree
 from ...planner.steps.contraction import Contraction
 from ...planner.steps.step import Step
+from ...triton_kernels.choice import Choice
 from ...triton_kernels.gpu import Gpu
 from ...triton_kernels.lowering import choose, family_of, schedule
+from ...triton_kernels.rounds import rounds_of
 from ..execute.instructions import contractions
+
+_LARGEST_JSON_NUMBER = 10**300  # most readers of JSON take a number as a float
+_MOST_POINTS = 2**63  # the kernels' indices have 64 bits
+
+
+class _Kernel(NamedTuple):
+    """How a GPU would run a step."""
+
+    name: str  # its family's
+    tile: str  # with the method, and any packing, relay or split
+    scratch_bytes: int
+    moved_bytes: int
 
 
 def _flops(points: int, operands: int, summed: bool, dtype: str) -> int:
@@ -27,9 +41,7 @@ def flops_of(step: Contraction) -> int:
 
 
 def sizes_of(step: Contraction) -> dict[str, int]:
-    if len(step.operands) < 2:
-        return {"batch": 1, "m": step.size(step.kept), "n": 1, "k": step.size(step.summed)}
-    return dict(zip(("batch", "m", "n", "k"), map(step.size, step.groups)))
+    return dict(zip(("batch", "m", "n", "k"), step.matrix_sizes))
 
 
 def equation_of(stage: Stage, step: Step) -> str:
@@ -37,50 +49,27 @@ def equation_of(stage: Stage, step: Step) -> str:
     return f"{','.join(spell(nodes[x].axes) for x in step.operands)}->{spell(nodes[step.output].axes)}"
 
 
-def _runs(stage: Stage) -> list[int]:
-    opening, body = len(stage.steps.opening), len(stage.steps.body)
-    in_body = range(opening, opening + body)
-    return [stage.runs(step.output) if i in in_body else stage.blocks for i, step in enumerate(stage.order)]
-
-
 def total_flops(plan: Plan) -> int:
     """Slices at an edge are smaller, so this goes by each label's mean slice."""
     total = 0
     for _, _, stage in plan.stages:
-        for step, runs, (contraction, _) in zip(stage.order, _runs(stage), contractions(stage, None)):
-            labels, full, whole = stage.labels(step), 1, 1
+        for step, runs, (contraction, _) in zip(stage.order, stage.step_runs, contractions(stage, None)):
+            labels = stage.labels(step)
+            padded, real = 1, 1  # indices of the step's sliced labels, if every slice were full and as it is
             for (label, chunk), count in zip(stage.slices, stage.counts):
                 if label in labels:
-                    full, whole = full * chunk * count, whole * stage.network.extents[label]
-            total += flops_of(contraction) * runs * whole // full
+                    padded *= chunk * count
+                    real *= stage.network.extents[label]
+            total += flops_of(contraction) * runs * real // padded
     return total
 
 
 def describe(plan: Plan, gpu: Gpu, precision: str = "full") -> dict[str, Any]:
     """Kernels and scratch are those that this GPU would get."""
-    network, steps, peak = plan.network, [], 0
-    known: dict[tuple[Contraction, int], tuple[str, str, int]] = {}
-    for number, (_, _, stage) in enumerate(plan.stages):
-        found = zip(stage.order, _runs(stage), stage.live_bytes, contractions(stage, plan.memory_limit))
-        for step, runs, live, (contraction, room) in found:
-            if (contraction, room) not in known:
-                known[contraction, room] = _kernel(contraction, gpu, precision, room)
-            kernel, tile, scratch = known[contraction, room]
-            peak = max(peak, live + scratch)
-            steps.append(
-                {
-                    "equation": equation_of(stage, step),
-                    "kernel": kernel,
-                    "tile": tile,
-                    **sizes_of(contraction),
-                    "dtype": contraction.output.dtype,
-                    "flops": flops_of(contraction),
-                    "bytes": contraction.traffic,
-                    "scratch_bytes": scratch,
-                    "stage": number,
-                    "runs": runs,
-                }
-            )
+    network = plan.network
+    steps = _steps(plan, gpu, precision)
+    live_bytes = [live for _, _, stage in plan.stages for live in stage.live_bytes]
+    peak = max(live + step["scratch_bytes"] for live, step in zip(live_bytes, steps))
     flops = total_flops(plan)
     unsliced_flops = (
         total_flops(unsliced(network, Tree.of(network, plan.pairs))) if plan.slices > 1 else flops
@@ -92,7 +81,7 @@ def describe(plan: Plan, gpu: Gpu, precision: str = "full") -> dict[str, Any]:
         "shape": list(network.shape),
         "dtype": network.dtype,
         "flops": flops,
-        "naive_flops": naive if naive < 10**300 else None,
+        "naive_flops": naive if naive < _LARGEST_JSON_NUMBER else None,
         "log10_saving": log10(naive) - log10(flops) if flops and naive else 0.0,
         "peak_bytes": peak,
         "memory_limit": plan.memory_limit,
@@ -104,11 +93,57 @@ def describe(plan: Plan, gpu: Gpu, precision: str = "full") -> dict[str, Any]:
     }
 
 
-def _kernel(step: Contraction, gpu: Gpu, precision: str, room: int) -> tuple[str, str, int]:
-    if 0 in step.extents or prod(step.extents) >= 2**63:
-        return "none", "", 0
+def _steps(plan: Plan, gpu: Gpu, precision: str) -> list[dict[str, Any]]:
+    """Each stage's steps in turn, as `Stage.order` has them."""
+    steps: list[dict[str, Any]] = []
+    known: dict[tuple[Contraction, int], _Kernel] = {}  # a large network repeats a few steps many times
+    for number, (_, _, stage) in enumerate(plan.stages):
+        found = contractions(stage, plan.memory_limit)
+        for step, runs, (contraction, room) in zip(stage.order, stage.step_runs, found):
+            if (contraction, room) not in known:
+                known[contraction, room] = _kernel(contraction, gpu, precision, room)
+            kernel = known[contraction, room]
+            steps.append(
+                {
+                    "equation": equation_of(stage, step),
+                    "kernel": kernel.name,
+                    "tile": kernel.tile,
+                    **sizes_of(contraction),
+                    "dtype": contraction.output.dtype,
+                    "flops": flops_of(contraction),
+                    "bytes": contraction.traffic,
+                    "moved_bytes": kernel.moved_bytes,
+                    "scratch_bytes": kernel.scratch_bytes,
+                    "stage": number,
+                    "runs": runs,
+                    "estimated_seconds": contraction_seconds(contraction),
+                }
+            )
+    seconds = [step["runs"] * step["estimated_seconds"] for step in steps]
+    total = sum(seconds)
+    return [step | {"time_share": own / total} for step, own in zip(steps, seconds)]
+
+
+def _kernel(step: Contraction, gpu: Gpu, precision: str, room: int) -> _Kernel:
+    if 0 in step.extents or prod(step.extents) >= _MOST_POINTS:
+        return _Kernel("none", "", 0, step.traffic)
     choice = choose(step, gpu, precision, room)
-    return family_of(choice).name, str(choice), sum(schedule(step, choice, gpu).scratch)
+    scratch = sum(schedule(step, choice, gpu).scratch)
+    if choice.rounds == 1:
+        moved = _moved_bytes(step, choice, scratch)
+    else:  # each round fills the scratch again
+        once = choice._replace(rounds=1)
+        parts = [part for part, _ in rounds_of(step, choice.rounds)]
+        moved = sum(_moved_bytes(x, once, sum(schedule(x, once, gpu).scratch)) for x in parts)
+    return _Kernel(family_of(choice).name, str(choice), scratch, moved)
+
+
+def _moved_bytes(step: Contraction, choice: Choice, scratch: int) -> int:
+    """Scratch holds packed operands, a relayed output or a split sum's parts: each is written, then read."""
+    moved = step.traffic + 2 * scratch
+    if choice.kernel == "planes":  # it scans both operands for their rows' scales before it packs them
+        moved += sum(map(step.bytes_of, step.operands[:2]))
+    return moved
 
 
 def _stage(stage: Stage) -> dict[str, Any]:

@@ -18,53 +18,59 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]], left: int) ->
     ]
 
 
+def show_share(share: float) -> str:
+    return f"{share:.0%}"
+
+
 def plan_table(plan: dict[str, Any]) -> str:
+    """`plan` is what `describe` returns."""
     sliced = plan["slices"] > 1
-    header = [
-        "step",
-        "equation",
-        "kernel",
-        "tile",
-        "batch",
-        "M",
-        "N",
-        "K",
-        "flops",
-        "bytes",
-        *["runs"] * sliced,
-    ]
-    rows = [
-        [
-            number,
-            shorten(step["equation"], 44),
-            step["kernel"],
-            step["tile"],
-            *(step[x] if step[x] < 10**9 else show_count(step[x]) for x in ("batch", "m", "n", "k")),
-            show_count(step["flops"]),
-            show_bytes(step["bytes"]),
-            *[step["runs"]] * sliced,
-        ]
-        for number, step in enumerate(plan["steps"], 1)
-    ]
+    rows = [_step_row(number, step, sliced) for number, step in enumerate(plan["steps"], 1)]
     saving = plan["log10_saving"]
     times = f"{10**saving:.3g}" if saving < 100 else f"1e{saving:.0f}"
+    limit = f" of {show_bytes(plan['memory_limit'])}" if plan["memory_limit"] else ""
     lines = [
-        *table(header, rows, left=4),
+        *table(list(rows[0]), [list(row.values()) for row in rows], left=4),
         "",
         f"result       {shorten(show_shape(plan['shape']))} {plan['dtype']}",
         f"flops        {show_count(plan['flops'])}, a saving of {times}x over the naive loop",
-        f"peak memory  {show_bytes(plan['peak_bytes'])}"
-        + (f" of {show_bytes(plan['memory_limit'])}" if plan["memory_limit"] else ""),
+        f"peak memory  {show_bytes(plan['peak_bytes'])}{limit}",
     ]
     if sliced:
-        lines.append(
-            f"slices       {plan['slices']:,}, with {plan['overhead']:.3g}x the flops of the unsliced plan"
-        )
-        for number, stage in enumerate(plan["stages"], 1):
-            labels = ", ".join(
-                f"{x['label']} in {plural(x['count'], 'slice')} of {x['chunk']}{' (summed)' * x['summed']}"
-                for x in stage["sliced"]
-            )
-            traffic = f"reads {show_bytes(stage['read_bytes'])}, writes {show_bytes(stage['written_bytes'])}"
-            lines.append(printable(f"stage {number:<6} {labels or 'whole'}; {traffic}"))
+        overhead = f"{plan['overhead']:.3g}x the flops of the unsliced plan"
+        lines.append(f"slices       {plan['slices']:,}, with {overhead}")
+        lines += [_stage_line(number, stage) for number, stage in enumerate(plan["stages"], 1)]
     return "\n".join(lines)
+
+
+def _step_row(number: int, step: dict[str, Any], sliced: bool) -> dict[str, object]:
+    """Cells by their column's heading."""
+
+    def size(name: str) -> object:
+        return step[name] if step[name] < 10**9 else show_count(step[name])
+
+    row = {
+        "step": number,
+        "equation": shorten(step["equation"], 44),
+        "kernel": step["kernel"],
+        "tile": step["tile"],
+        "batch": size("batch"),
+        "M": size("m"),
+        "N": size("n"),
+        "K": size("k"),
+        "flops": show_count(step["flops"]),
+        "bytes": show_bytes(step["moved_bytes"]),
+    }
+    if sliced:
+        row["runs"] = step["runs"]
+    row["time"] = show_share(step["time_share"])
+    return row
+
+
+def _stage_line(number: int, stage: dict[str, Any]) -> str:
+    loops = []
+    for x in stage["sliced"]:
+        loop = f"{x['label']} in {plural(x['count'], 'slice')} of {x['chunk']}"
+        loops.append(f"{loop} (summed)" if x["summed"] else loop)
+    traffic = f"reads {show_bytes(stage['read_bytes'])}, writes {show_bytes(stage['written_bytes'])}"
+    return printable(f"stage {number:<6} {', '.join(loops) or 'whole'}; {traffic}")
