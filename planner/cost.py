@@ -1,7 +1,7 @@
 """Which kind of kernel a pairwise step needs, and about how long it takes.
 
-The rates are fitted to steps timed on an H200 (tests/data/measured); `python -m benchmarks.fit` fits them
-again and reports their error. Only their ratios decide an order. Other GPUs are not measured.
+The rates are estimates for an H200. `python -m benchmarks.fit` scores them against timed steps
+(tests/data/measured). Only their ratios decide an order. Other GPUs are not measured.
 """
 
 from .dtypes import is_complex, is_exact, itemsize, real
