@@ -66,7 +66,7 @@ def plan(
     text, arrays = _split(equation, operands)
     settings = settings_of(optimize, precision, memory_limit, device, words)
     shapes, description = plan_shapes(text, arrays, dtype, settings)
-    return Plan(text, shapes, dtype, (str(description["path"]), *settings[1:]), description)
+    return Plan(text, shapes, dtype, settings._replace(optimize=str(description["path"])), description)
 
 
 class Plan:
@@ -81,7 +81,8 @@ class Plan:
         description: dict[str, Any],
     ) -> None:
         self._equation, self._shapes, self._dtype = equation, shapes, dtype
-        self._settings, self._description = settings, description
+        self._settings = tuple(settings)  # plain, as in every pickled model that holds a plan
+        self._description = description
         self.shape: tuple[int, ...] = tuple(description["shape"])
         self.dtype: str = description["dtype"]
         self.path: list[tuple[int, ...]] = [tuple(step) for step in description["path"]]
@@ -92,7 +93,8 @@ class Plan:
         shapes = [getattr(x, "shape", planned) for x, planned in zip(operands, self._shapes)]
         if shapes != self._shapes:
             raise EinsumError(f"the plan is for shapes {self._shapes}, not {[tuple(x) for x in shapes]}")
-        return _dispatch(self._equation, operands, out, self._dtype, self._settings, "K", "same_kind")
+        settings = Settings(*self._settings)
+        return _dispatch(self._equation, operands, out, self._dtype, settings, "K", "same_kind")
 
     def __repr__(self) -> str:
         from .runtime.report.tables import plan_table

@@ -60,11 +60,13 @@ def name_of(dtype: Any, owner: str = "dtype") -> str:
 
 
 def bind(equation: str, operands: Sequence[Operand], dtype: str | None, settings: Settings) -> Network:
-    return network_of(equation, operands, result_dtype((x.dtype for x in operands), dtype), bool(settings[4]))
+    return network_of(
+        equation, operands, result_dtype((x.dtype for x in operands), dtype), bool(settings.words)
+    )
 
 
 def plan_network(network: Network, settings: Settings, free: int | None = None) -> Plan:
-    optimize, precision, limit, _, _ = settings
+    optimize, precision, limit = settings.optimize, settings.precision, settings.memory_limit
     if precision not in ("full", "fast"):
         raise EinsumError(f"precision is 'full' or 'fast', not {precision!r}")
     options = Options(memory_limit=max(1, parse_bytes(limit)) if limit else free, spill=False)
@@ -100,7 +102,7 @@ def plan_shapes(
         else:
             raise EinsumError(f"operand {i}, {array}, is not a shape")
     plan = plan_network(bind(equation, operands, wanted, settings), settings)
-    return [x.shape for x in operands], describe(plan, H100, settings[1])
+    return [x.shape for x in operands], describe(plan, H100, settings.precision)
 
 
 def operand_at(shape: Sequence[int], dtype: str, layout: Layout, conjugate: bool = False) -> Operand:
@@ -116,7 +118,7 @@ class ResidentCall:
         self.network, self.shape = network, network.shape
         self._layouts = layouts
         plan = plan_network(network, settings)
-        self._executable = Executable(plan, device, settings[1])
+        self._executable = Executable(plan, device, settings.precision)
         prepared = self._executable.prepared[0]
         self._result = prepared.stage.steps.result
         self.sliced = plan.slices > 1

@@ -95,7 +95,7 @@ def _device(name: str) -> Device:
 
 
 def _compute(equation: str, arrays: Sequence[Any], dtype: str, settings: Settings) -> Array:
-    device = _device(settings[3])
+    device = _device(settings.device)
     if not (isinstance(device, HostDevice) and all(isinstance(x, np.ndarray) for x in arrays)):
         sources = [_source(x) for x in arrays]
         with device.borrowed():
@@ -135,7 +135,7 @@ def _executable(
     equation: str, operands: tuple[Operand, ...], dtype: str, settings: Settings, device: Device
 ) -> Executable:
     plan = plan_network(bind(equation, operands, dtype, settings), settings, device.default_limit())
-    return Executable(plan, device, settings[1])
+    return Executable(plan, device, settings.precision)
 
 
 def _of_foreign(

@@ -1,12 +1,26 @@
 """A call's options."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-# How to plan and run, as strings: they key the caches, and pass through a torch operator.
-# The order, the precision, the memory limit, the device, and "words" or "".
-Settings = tuple[str, str, str, str, str]
 Optimize = bool | str | Sequence[Any] | None
+
+
+class Settings(NamedTuple):
+    """How to plan and run. All are strings, which key the caches and pass through torch's operator.
+
+    Exported models store them joined by "|" in this order, so it must never change.
+    """
+
+    optimize: str  # an objective, another library's name for a search, or a path as Python writes it
+    precision: str
+    memory_limit: str  # a size, or "" for none
+    device: str  # or "" for the default
+    words: str  # "words" if labels are words, or ""
+
+    @property
+    def has_path(self) -> bool:
+        return self.optimize.startswith(("[", "("))
 
 
 def settings_of(
@@ -16,7 +30,7 @@ def settings_of(
         optimize = [
             [int(i) for i in x] if hasattr(x, "__len__") and not isinstance(x, str) else x for x in optimize
         ]
-    return (
+    return Settings(
         f"{optimize}",
         precision,
         "" if limit is None else f"{limit}",

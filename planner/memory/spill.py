@@ -34,18 +34,18 @@ def cut_out(network: Network, tree: Tree, root: int, cuts: Collection[int]) -> S
     number = {node: i for i, node in enumerate(inputs + joins)}
     pairs = [(number[a], number[b]) for a, b in map(tree.children, joins)]
 
-    terms, operands = zip(*(_stored(network, tree, node) for node in inputs))
+    terms, operands = zip(*(stored(network, tree, node) for node in inputs))
     rounded = frozenset(number[x] for x in network.rounded if x in number)
     piece = network._replace(operands=operands, terms=terms, rounded=rounded)
     if root != tree.root:  # the scale and the addends wait for the last stage
-        axes, file = _stored(network, tree, root)
+        axes, file = stored(network, tree, root)
         piece = piece._replace(output=axes, dtype=file.dtype, scaled=False, addends=())
         if file.dtype != network.dtype:  # operands are rounded to a network's dtype, and this one is wider
             piece = piece._replace(rounded=frozenset())
     return Subtree(piece, Tree.of(piece, pairs), tuple(inputs), root)
 
 
-def _stored(network: Network, tree: Tree, node: int) -> tuple[Axes, Operand]:
+def stored(network: Network, tree: Tree, node: int) -> tuple[Axes, Operand]:
     """A node's axes and array: an operand's own, or those of an intermediate's file.
 
     In a file, the labels of the operand with the most axes lead, as they lie there. Checkpoints store such

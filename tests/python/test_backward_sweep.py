@@ -1,0 +1,137 @@
+"""Gradients of three or more operands, which go back through the contraction tree."""
+
+import pickle
+import random
+from contextlib import suppress
+
+import pytest
+import torch
+from torch.autograd import gradcheck, gradgradcheck
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import triton_einsum
+from triton_einsum import einsum
+
+from ..support import random_einsum
+from .test_gradients import leaves
+
+CHAIN = "ab,bc,cd,de,ef,fg,gh,hi->ai", [(6, 6)] * 8
+RING = "ab,bc,cd,de,ea,a,c->", [(3, 3)] * 5 + [(3,)] * 2
+
+
+class PairwiseSteps(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        if function is torch.ops.triton_einsum.einsum.default:
+            self.count += len(arguments[1]) - 1
+        return function(*arguments, **options or {})
+
+
+def backward(result, tensors):
+    """The gradients of the result's sum, and the steps that they took."""
+    total = result.sum()
+    with PairwiseSteps() as steps:
+        return torch.autograd.grad(total, tensors), steps.count
+
+
+def saved_by(function):
+    """A function's result, and the tensors that wait for its backward pass."""
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        return function(), saved
+
+
+@pytest.mark.parametrize(("equation", "shapes"), [CHAIN, RING])
+def test_two_steps_for_each_pair(equation, shapes):
+    tensors = leaves(shapes)
+    got, steps = backward(einsum(equation, *tensors), tensors)
+    assert steps == 2 * (len(shapes) - 1)
+    torch.testing.assert_close(got, torch.autograd.grad(torch.einsum(equation, *tensors).sum(), tensors))
+
+
+def test_constants_are_contracted_once():
+    x, *constants = leaves(CHAIN[1])
+    from_the_right = [(i - 1, i) for i in range(7, 0, -1)]
+    result = einsum(CHAIN[0], x, *(c.detach() for c in constants), optimize=from_the_right)
+    assert backward(result, [x])[1] == 1
+
+
+def test_what_does_not_fit_the_limit_is_computed_again():
+    equation, tensors = "ab,bc,cd,de->ae", leaves([(8, 8)] * 4)
+    wanted = torch.autograd.grad(torch.einsum(equation, *tensors).sum(), tensors)
+    steps_by_limit = []
+    for matrices in (3.75, 6, 8):
+        limit = int(matrices * tensors[0].nbytes)
+        result, saved = saved_by(lambda: einsum(equation, *tensors, memory_limit=limit))  # noqa: B023
+        assert sum(x.nbytes for x in saved if not x.is_leaf) <= limit / 4
+        got, steps = backward(result, tensors)
+        torch.testing.assert_close(got, wanted)
+        steps_by_limit.append(steps)
+    assert steps_by_limit == [4 * 3, 3 * 2 + 2, 2 * 3]  # the whole; three operands and a pair; three pairs
+
+
+def test_a_limit_that_the_whole_meets_is_met_with_gradients():
+    tensors, met = leaves([(5, 5), (5, 5), (5, 5), (), (), ()]), 0
+    for limit in range(40, 400, 8):
+        wanted = None
+        with suppress(triton_einsum.EinsumError), torch.no_grad():
+            wanted = einsum("ab,bc,ca,,,->", *tensors, memory_limit=limit)
+        if wanted is not None:
+            torch.testing.assert_close(einsum("ab,bc,ca,,,->", *tensors, memory_limit=limit), wanted)
+            met += 1
+    assert 0 < met < 45
+
+
+@pytest.mark.parametrize("seed", range(18))
+@pytest.mark.slow
+def test_random_einsum_at_two_orders_and_in_both_modes(seed):
+    rng = random.Random(seed)
+    equation, shapes = random_einsum(rng, operands=(3, 5), sizes=(1, 2, 3), rank=3)
+    tensors = leaves(shapes, rng.choices(["float64", "float64", "complex128"], k=len(shapes)))
+    for x in rng.sample(tensors, seed % 3):
+        x.requires_grad_(False)
+    conjugated = [rng.random() < 0.3 for _ in shapes]
+
+    def function(*given):
+        return einsum(equation, *(x.conj() if flag else x for x, flag in zip(given, conjugated)))
+
+    with torch.no_grad():
+        wanted = function(*tensors)
+    result = function(*tensors)
+    torch.testing.assert_close(result, wanted)
+    assert result.is_contiguous() and not result._is_view()
+    torch.manual_seed(seed)
+    assert gradcheck(function, tensors, fast_mode=True, check_forward_ad=True)
+    assert gradgradcheck(function, tensors, fast_mode=True, check_fwd_over_rev=True)
+
+
+def test_an_intermediate_of_float16_may_pass_its_range():
+    a, b, c = (torch.full((2, 2), x, dtype=torch.half, requires_grad=True) for x in (512, 512, 2**-12))
+    result = einsum("ab,bc,cd->ad", a, b, c, optimize=[(0, 1), (0, 1)])
+    assert torch.equal(result, torch.full((2, 2), 256, dtype=torch.half))
+    assert torch.equal(torch.autograd.grad(result.sum(), a)[0], torch.full((2, 2), 0.5, dtype=torch.half))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.complex128])
+def test_recording_changes_no_dtype_and_no_rounding_of_an_operand(dtype):
+    tensors = [torch.tensor([x], dtype=torch.float64, requires_grad=True) for x in (1 + 2**-12, 4096, 1)]
+    with torch.no_grad():
+        wanted = einsum("i,i,i->i", *tensors, dtype=dtype)
+    result = einsum("i,i,i->i", *tensors, dtype=dtype)
+    torch.testing.assert_close(result, wanted, rtol=0, atol=0)
+    assert [x.dtype for x in torch.autograd.grad(result.real, tensors)] == [torch.float64] * 3
+
+
+def test_an_empty_sum_has_gradients_of_zero():
+    tensors = leaves([(2, 0), (0, 3), (3, 4)])
+    result = einsum("ab,bc,cd->ad", *tensors)
+    assert not result.any() and not torch.autograd.grad(result.sum(), tensors)[2].any()
+
+
+def test_a_pickled_plan_holds_no_private_type():
+    plan = triton_einsum.plan(CHAIN[0], *CHAIN[1])
+    assert b"Settings" not in pickle.dumps(plan)
+    tensors = leaves(CHAIN[1])
+    assert backward(pickle.loads(pickle.dumps(plan))(*tensors), tensors)[1] == 2 * 7
