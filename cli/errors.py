@@ -3,7 +3,10 @@
 from ..planner.errors import EinsumError
 from ..planner.text import printable
 
-FAILED, REFUSED, BROKEN = 1, 2, 3
+# Exit codes, as docs/command-line.md lists them.
+FAILED = 1  # the command ran and its answer is no: a failed check or job, or arrays that differ
+REFUSED = 2  # the request is at fault; click gives its usage errors the same code
+BROKEN = 3  # the device, the memory or the disk is at fault
 
 # What a user's input, machine or disk can cause. Anything else is a bug, and keeps its traceback.
 EXPECTED = (EinsumError, RuntimeError, OSError, MemoryError)
@@ -14,8 +17,16 @@ def describe(error: BaseException) -> str:
         return printable(f"{error.filename}: {error.strerror}" if error.filename else error.strerror)
     if isinstance(error, MemoryError):
         return "out of host memory; try a lower --memory-limit"
-    return printable(str(error) if isinstance(error, EinsumError) else str(error).partition("\n")[0])
+    if isinstance(error, EinsumError):
+        return printable(str(error))
+    first_line = str(error).partition("\n")[0]
+    return printable(first_line)
 
 
 def exit_code(error: BaseException) -> int:
     return REFUSED if isinstance(error, EinsumError) else BROKEN
+
+
+def signal_exit_code(number: int) -> int:
+    """What a shell reports for a process that this signal killed."""
+    return 128 + number

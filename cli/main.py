@@ -11,10 +11,11 @@ import click
 
 from .. import __version__
 from ..planner.text import printable
-from .errors import EXPECTED, describe, exit_code
+from .errors import EXPECTED, describe, exit_code, signal_exit_code
 from .repeats import mentioning_repeats
 from .stopping import run_and_exit
 
+# The modules of `commands/`, in the order in which the help lists them.
 COMMANDS = (
     "run",
     "plan",
@@ -28,9 +29,12 @@ COMMANDS = (
     "doctor",
     "completion",
 )
+_LEAST_LIKENESS = 0.75  # of a word to a command, by difflib's ratio, for it to be suggested. Not measured.
 
 
 class Commands(click.Group):
+    """Imports a command only when it is asked for, and takes `einsum ARGS` for `einsum run ARGS`."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
@@ -44,7 +48,7 @@ class Commands(click.Group):
         try:
             return super().invoke(ctx)
         except BrokenPipeError:  # click would exit with 1, which here means a failed check
-            raise SystemExit(128 + signal.SIGPIPE) from None
+            raise SystemExit(signal_exit_code(signal.SIGPIPE)) from None
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         if args and args[0] not in (*COMMANDS, "-h", "--help", "--version"):
@@ -71,11 +75,15 @@ def _misspelling(arguments: list[str]) -> str:
     """A mistyped command is taken for an equation, so a refusal may be about the wrong thing."""
     from difflib import get_close_matches
 
-    close = get_close_matches(arguments[0], COMMANDS, 1, 0.75) if arguments else []
-    return f" (did you mean `einsum {close[0]}`?)" if close and close[0] != arguments[0] else ""
+    if not arguments:
+        return ""
+    typed = arguments[0]
+    close = get_close_matches(typed, COMMANDS, n=1, cutoff=_LEAST_LIKENESS)
+    return f" (did you mean `einsum {close[0]}`?)" if close and close[0] != typed else ""
 
 
 def _run() -> int:
+    """Run the command, and turn each way in which it can end into an exit code."""
     try:
         code = einsum.main(prog_name="einsum", standalone_mode=False)
         sys.stdout.flush()
@@ -84,20 +92,22 @@ def _run() -> int:
         error.show()
         return error.exit_code
     except click.ClickException as error:
-        click.echo(f"einsum: {printable(' '.join(error.format_message().split()))}", err=True)
+        one_line = " ".join(error.format_message().split())
+        click.echo(f"einsum: {printable(one_line)}", err=True)
         return error.exit_code
     except (click.Abort, KeyboardInterrupt):
-        return 128 + signal.SIGINT
+        return signal_exit_code(signal.SIGINT)
     except SystemExit as error:  # from a signal, a closed pipe or a shell completion
         return int(error.code or 0)
     except BrokenPipeError:
-        return 128 + signal.SIGPIPE
+        return signal_exit_code(signal.SIGPIPE)
     except EXPECTED as error:
         click.echo(f"einsum: {describe(error)}{_misspelling(sys.argv[1:])}", err=True)
         return exit_code(error)
 
 
 def _run_and_flush() -> int:
+    """The process ends by `os._exit`, which flushes nothing."""
     code = _run()
     with suppress(OSError):
         sys.stdout.flush()
@@ -105,5 +115,6 @@ def _run_and_flush() -> int:
 
 
 def main() -> NoReturn:
+    # Python sets a stream to None if the process was started with it closed.
     sys.stdout, sys.stderr = (x or open(os.devnull, "w") for x in (sys.stdout, sys.stderr))  # noqa: SIM115
     run_and_exit(_run_and_flush)

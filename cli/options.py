@@ -21,24 +21,31 @@ PRECISIONS = ("full", "fast")
 
 
 class Request(NamedTuple):
-    """What to compute. A batch job has the same fields."""
+    """What to compute. A batch job has the same fields.
+
+    `einsum 'ij,jk->ik' a.npy b.npy --conj 0 --scale 2 --add c.npy` asks for 2 conj(a) b + c, and is
+
+        Request("ij,jk->ik", ("a.npy", "b.npy"), conj=(0,), scale=2, add=("c.npy",))
+    """
 
     equation: str
-    inputs: Sequence[str]
-    words: bool = False
-    dtype: str | None = None
-    conj: Sequence[int] = ()
-    scale: complex | None = None
-    add: Sequence[str] = ()
+    inputs: Sequence[str]  # as typed; `files/names.py` says what a name can stand for
+    words: bool = False  # whether labels are words instead of letters
+    dtype: str | None = None  # to compute in; by default NumPy's for the operands
+    conj: Sequence[int] = ()  # the operands to conjugate, counted from 0
+    scale: complex | None = None  # multiplies the einsum, and not what is added to it
+    add: Sequence[str] = ()  # inputs that are added to the result
     add_scale: Sequence[complex] = ()  # none, or one for each of `add`
 
 
 class Planning(NamedTuple):
-    minimize: str = "time"
-    effort: str = "auto"
-    seed: int = 0
-    path: str | None = None
-    memory_limit: int | None = None
+    """The options that steer the planner, as typed. `jobs.job.plan_for` makes its `Options` of them."""
+
+    minimize: str = "time"  # one of `OBJECTIVES`
+    effort: str = "auto"  # one of `EFFORTS`
+    seed: int = 0  # for the searches that draw at random
+    path: str | None = None  # an order to use instead of searching: its text, or a file that holds it
+    memory_limit: int | None = None  # bytes on the device; by default the device sets it
 
 
 def parse_number(text: str) -> complex:
@@ -51,7 +58,7 @@ def parse_number(text: str) -> complex:
     raise EinsumError(f"{shorten(text)!r} is not a number; write it like 2, -0.5 or 1+2j")
 
 
-def _limit(text: str) -> int:
+def _parse_limit(text: str) -> int:
     if size := parse_bytes(text):
         return size
     raise EinsumError("it must be more than 0")
@@ -61,14 +68,16 @@ def request_from(given: dict[str, Any]) -> Request:
     """From the values of `equation_options`, and of `sum_options` if the command has them."""
     arguments, file = given["arguments"], given["equation_file"]
     if file:
+        # One more than is allowed, so that an equation that is too long is refused and not cut short.
         arguments = (read_text(file, MAX_LENGTH + 1), *arguments)
     if not arguments:
         raise click.UsageError("Missing the equation and its operands, as in: einsum 'ij,jk->ik' a.npy b.npy")
-    others = {name: given[name] for name in Request._fields[2:] if name in given}
-    if len(others.get("add", ())) == 1 and len(others["add_scale"]) > 1:
-        note_repeated("--add-scale", len(others["add_scale"]))
-        others["add_scale"] = others["add_scale"][-1:]
-    return Request(arguments[0], arguments[1:], **others)
+    optional = {name: given[name] for name in Request._field_defaults if name in given}
+    # With a single --add, --add-scale is an option of one value, and so keeps the last like any other.
+    if len(optional.get("add", ())) == 1 and len(optional["add_scale"]) > 1:
+        note_repeated("--add-scale", len(optional["add_scale"]))
+        optional["add_scale"] = optional["add_scale"][-1:]
+    return Request(equation=arguments[0], inputs=arguments[1:], **optional)
 
 
 def planning_from(given: dict[str, Any]) -> Planning:
@@ -76,6 +85,8 @@ def planning_from(given: dict[str, Any]) -> Planning:
 
 
 def _together(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
+    """One decorator that does what these do when they are written one above the other."""
+
     def apply(function: F) -> F:
         for decorator in reversed(decorators):
             function = decorator(function)
@@ -88,6 +99,7 @@ FILE = click.Path(path_type=str, readable=False)  # completes as a file, and lea
 
 
 def equation_options(operand: str) -> Callable[[F], F]:
+    """`operand` is the usage line's word for one: INPUT, or OPERAND where a bare shape will do."""
     return _together(
         click.argument("arguments", nargs=-1, type=FILE, metavar=f"EQUATION {operand}..."),
         click.option("-f", "--equation-file", type=FILE, help="Read the equation from a file instead."),
@@ -137,7 +149,7 @@ path_option = click.option(
     "--path", metavar="JSON|FILE", help="Use this order from opt_einsum or cotengra: '[[0,1],[0,1]]'."
 )
 limit_option = click.option(
-    "--memory-limit", type=_limit, metavar="SIZE", help="Slice the work to fit this, such as 8GiB."
+    "--memory-limit", type=_parse_limit, metavar="SIZE", help="Slice the work to fit this, such as 8GiB."
 )
 precision_option = click.option(
     "--precision",
@@ -176,7 +188,8 @@ def parse_path(text: str) -> Any:
     """A path as JSON or as Python prints it, given in place or in a file."""
     from ast import literal_eval
 
-    source = read_text(text) if not text.lstrip().startswith(("[", "(")) else text
+    in_place = text.lstrip().startswith(("[", "("))
+    source = text if in_place else read_text(text)
     try:
         return literal_eval(source.strip())
     except (ValueError, SyntaxError, MemoryError, RecursionError, TypeError):

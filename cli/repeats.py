@@ -12,17 +12,21 @@ def note_repeated(name: str, count: int) -> None:
 
 
 class _Mentioning(click.Command):
+    """Parses its arguments once more beforehand, since only click's parser sees how often an option came."""
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         _, _, mentions = self.make_parser(ctx).parse_args(list(args))
         for option, count in Counter(mentions).items():
             one_value = isinstance(option, click.Option) and not (option.multiple or option.is_flag)
-            if one_value and count > 1 and not ctx.resilient_parsing:
-                note_repeated(max(option.opts, key=len), count)
+            completing = ctx.resilient_parsing  # a shell asks, and wants no remarks
+            if one_value and count > 1 and not completing:
+                long_name = max(option.opts, key=len)
+                note_repeated(long_name, count)
         return super().parse_args(ctx, args)
 
 
 def mentioning_repeats(command: click.Command) -> click.Command:
-    """The same command, or group of commands."""
+    """The same command, or group of commands, with a remark for each option that is repeated."""
     if isinstance(command, click.Group):
         command.commands = {name: mentioning_repeats(x) for name, x in command.commands.items()}
         return command

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from ..runtime.folders import remove_temporaries
+from .errors import signal_exit_code
 
 _UNWINDING_SECONDS = 3  # after a second signal, for threads and workers to stop; it takes them under one
 _REMOVAL_SECONDS = 5  # then for the files alone, which only a dead mount makes slow
@@ -15,7 +16,7 @@ class _Signals:
     """The first signal unwinds the command. A second interrupts nothing, but sets a deadline for that."""
 
     def __init__(self) -> None:
-        self.exit_code = 0
+        self.exit_code = 0  # that of the first signal, once one has come
         self._has_deadline = False
 
     def install(self) -> None:
@@ -25,7 +26,7 @@ class _Signals:
 
     def _receive(self, number: int, _: object) -> None:
         if not self.exit_code:
-            self.exit_code = 128 + number
+            self.exit_code = signal_exit_code(number)
             raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(self.exit_code)
         if not self._has_deadline:
             self._has_deadline = True
