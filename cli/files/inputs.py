@@ -26,6 +26,7 @@ __all__ = ["Inputs", "container_at", "is_pipe"]
 
 
 def _file(path: str) -> IO[bytes]:
+    """Unbuffered, so that no more is taken from a pipe than is asked for."""
     with reading(path):
         return open(0 if path == STANDARD else path, "rb", buffering=0, closefd=path != STANDARD)
 
@@ -35,6 +36,7 @@ def _shown(text: str) -> str:
 
 
 def is_pipe(path: str) -> bool:
+    """Standard input, or anything that exists and is no regular file."""
     return path == STANDARD or (os.path.exists(path) and not os.path.isfile(path))
 
 
@@ -43,16 +45,24 @@ def _unreadable(name: str, kind: str) -> EinsumError:
 
 
 class Inputs(ExitStack):
-    """When its block ends well, it mentions what was given and not read."""
+    """Opens names as sources, which can be read until its block ends.
+
+        with Workspace() as workspace, Inputs(workspace) as inputs:
+            rows = inputs.open("data.npz:x[:10]")
+            first, second = inputs.open("-"), inputs.open("-")  # a pipe's arrays, in turn
+
+    When the block ends well, it mentions what was given and not read. Below, `kind` is the format of a file
+    of named arrays, or None for a .npy array, and `shown` is what messages call the input.
+    """
 
     def __init__(self, workspace: Workspace, headers_only: bool = False) -> None:
         """With `headers_only`, what is opened may not be read."""
         super().__init__()
         self._workspace, self._headers_only = workspace, headers_only
-        self._streams: dict[str, IO[bytes]] = {}
+        self._streams: dict[str, IO[bytes]] = {}  # the open pipes, by path
         self._magic: dict[str, bytes] = {}  # what has been read of each stream's next array
-        self._archives: dict[str, Archive] = {}
-        self._members: dict[tuple[str, str], FileArray | MemoryArray] = {}
+        self._archives: dict[str, Archive] = {}  # the open .npz files, by path
+        self._members: dict[tuple[str, str], FileArray | MemoryArray] = {}  # theirs, each opened once
         self._remarks: dict[str, str] = {}  # by path or member, so that each is made once
         self.push(self._make_remarks)
 
@@ -85,12 +95,17 @@ class Inputs(ExitStack):
             yield from self._every_member(text, kind)
         else:
             yield self.open(text)
-            while text in self._streams and (magic := read_exactly(self._streams[text], MAGIC_BYTES)):
-                if not MAGIC.startswith(magic[: len(MAGIC)]):
-                    self._remarks[text] = f"{_shown(text)} goes on with data that is no .npy array"
-                    return
-                self._magic[text] = magic
-                yield self.open(text)
+            if text in self._streams:
+                yield from self._rest_of_pipe(text)
+
+    def _rest_of_pipe(self, path: str) -> Iterator[Source]:
+        while magic := read_exactly(self._streams[path], MAGIC_BYTES):
+            # An array that is cut off within its magic still counts as one, and `open` refuses it.
+            if not MAGIC.startswith(magic[: len(MAGIC)]):
+                self._remarks[path] = f"{_shown(path)} goes on with data that is no .npy array"
+                return
+            self._magic[path] = magic
+            yield self.open(path)
 
     def _every_member(self, path: str, kind: str) -> Iterator[Source]:
         """Passes over what is no array of numbers, unless there is nothing else."""
@@ -138,7 +153,7 @@ class Inputs(ExitStack):
         kind = kind_by_start(start)
         if kind and kind != "npz":
             raise EinsumError(f"{shown} holds {kind} data, which cannot come from a pipe; name the file")
-        if kind:
+        if kind == "npz":  # a zip file's directory is at its end, so all of it must be at hand
             copy = self._workspace.path()
             with open(copy, "wb") as file:
                 file.write(start)
@@ -159,18 +174,23 @@ class Inputs(ExitStack):
             header = read_header(stream, self._magic.pop(name.path), shown)
             array = read_stream(stream, header, self._workspace)
         else:
-            with _file(name.path) as file:
-                status = os.fstat(file.fileno())
-                header = read_header(file, file.read(MAGIC_BYTES), shown)
-                header.require(status.st_size - file.tell())
-                array = header.in_file(os.path.abspath(name.path), file.tell(), status)
-                if os.pread(file.fileno(), len(MAGIC), array.end) == MAGIC:
-                    self._remarks[name.path] = (
-                        f"{name.path} holds more arrays than its first, which were not used; "
-                        "give it as standard input, where each - takes the next"
-                    )
+            array = self._first_in_file(name.path, shown)
         if name.member is not None:
             raise EinsumError(f"{name.path} is a single array, and has no member {name.member!r}")
+        return array
+
+    def _first_in_file(self, path: str, shown: str) -> FileArray:
+        with _file(path) as file:
+            status = os.fstat(file.fileno())
+            header = read_header(file, file.read(MAGIC_BYTES), shown)
+            header.require(status.st_size - file.tell())
+            array = header.in_file(os.path.abspath(path), file.tell(), status)
+            another_follows = os.pread(file.fileno(), len(MAGIC), array.end) == MAGIC
+        if another_follows:
+            self._remarks[path] = (
+                f"{path} holds more arrays than its first, which were not used; "
+                "give it as standard input, where each - takes the next"
+            )
         return array
 
     def _names(self, path: str, kind: str) -> list[str]:
@@ -191,6 +211,7 @@ class Inputs(ExitStack):
     def _member(
         self, path: str, kind: str, member: str, shown: str
     ) -> "FileArray | MemoryArray | LibraryArray | None":
+        """None if the file has no such member."""
         if kind == "hdf5" and not member:  # the other formats allow an empty name
             return None
         if kind != "npz":

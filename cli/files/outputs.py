@@ -27,14 +27,19 @@ from .targets import (
     misleading_name,
 )
 
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
+# What a full or failing disk raises. These are reported under the output's name, not a temporary file's.
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
 
 
 class _Stream:
+    """A sink that writes .npy bytes to something that cannot seek, so its boxes must come in order."""
+
     sequential = True
 
     def __init__(self, stream: IO[bytes], operand: Operand) -> None:
-        self.operand, self._stream, self._header = operand, stream, npy_header(operand)
+        self.operand = operand
+        self._stream = stream
+        self._header = npy_header(operand)  # empty once it is written
 
     def write(self, box: Box, raw: Bytes) -> None:
         self.begin()
@@ -67,10 +72,20 @@ def written(path: str) -> Iterator[str]:
 
 
 class Destination:
+    """Where one array goes: a .npy file, a member of a file, a stream, or a summary on the terminal.
+
+        destination = Destination("out.h5:/a")  # refuses a name that cannot be written, before any work
+        with Workspace(destination.folder) as workspace:
+            with destination.receiving(operand, workspace, seekable=False) as sink:
+                copy(source, sink)
+
+    The member appears when the inner block ends well. `deliver` is for an array that is already in a file.
+    """
+
     def __init__(self, text: str | None) -> None:
         """With no name, a terminal gets a summary and anything else the array."""
         self.summary = text is None and sys.stdout.isatty()
-        self.name = STANDARD if text is None else text
+        self.name = STANDARD if text is None else text  # as typed, for messages
         self.target = array_target(self.name)
         self.path, self.kind, self.member = self.target
         if self.path != STANDARD:
@@ -78,6 +93,7 @@ class Destination:
         if not self.member:
             check_replaceable(self.path)
         self.stream = is_stream(self.path)
+        # For temporary files, so that one can become the output by a rename.
         self.folder = None if self.stream else os.path.dirname(os.path.realpath(self.path))
 
     def check(self, operand: Operand) -> None:
@@ -90,7 +106,7 @@ class Destination:
         try:
             yield
         except OSError as error:
-            if error.errno in _NO_ROOM:
+            if error.errno in _DISK_ERRORS:
                 raise OSError(error.errno, error.strerror, f"cannot write {self.name}") from error
             raise
 
@@ -99,7 +115,8 @@ class Destination:
         """A sink for the result, delivered if the block ends well. A seekable one is a `FileArray`."""
         self.check(operand)
         with self._named_errors():
-            if self.summary or self.member or (self.stream and seekable):
+            needs_whole_array_first = self.summary or self.member or (self.stream and seekable)
+            if needs_whole_array_first:
                 file = FileArray.create(workspace.path(), operand)
                 yield file
                 self.deliver(file)
@@ -150,5 +167,5 @@ class Destination:
         sink = _Stream(stream, operand)
         # After a failure the stream is left open: closing would wait for a thread that a full pipe blocks.
         yield sink
-        sink.begin()
+        sink.begin()  # an array with no elements may have had no write
         stream.close()

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import IO
 
 # A writer's next array follows at once, if it is ready. Only a pipe that stays open and silent costs this.
-_PATIENCE_MILLISECONDS = 100
+_PATIENCE_MILLISECONDS = 100  # not measured
 
 
 def has_unread_data(stream: IO[bytes]) -> bool:

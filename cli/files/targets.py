@@ -11,7 +11,9 @@ from ...runtime.arrays.formats.containers import FOREIGN, SUFFIXES, container_at
 from ...runtime.arrays.formats.npy import holds_several, is_npy
 from .names import STANDARD, readings
 
+# Streams, even where the shell has pointed them at a regular file.
 _DESCRIPTORS = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/fd/")
+# A path, its suffix and any member, for the suffixes of files of named arrays: out.h5:/a.
 _MEMBER = re.compile(rf"(.+?({'|'.join(map(re.escape, SUFFIXES))}))(?::(.*))?", re.IGNORECASE | re.DOTALL)
 
 # Files that hold named arrays, but that only their own programs can start.
@@ -30,6 +32,7 @@ _OTHER_SUFFIXES = {
     *("hdf", "he5", "h5ad", "fits", "nii", "parquet", "arrow", "feather", "onnx", "ckpt"),
     *_NOT_CREATED,
 }
+# The three parts of `_MEMBER`, for any suffix: out.mat:x.
 _LIKE_A_MEMBER = re.compile(r"(.*\.([a-z]\w*)):(.*)", re.IGNORECASE | re.DOTALL)
 
 
@@ -37,14 +40,15 @@ class Target(NamedTuple):
     """`out.h5:/a` is Target("out.h5", "hdf5", "/a"), and a whole file has only a path."""
 
     path: str
-    kind: str = ""
-    member: str = ""
+    kind: str = ""  # the file's format, as `containers` names it
+    member: str = ""  # the array to add or replace; the file's others are kept
 
     def __str__(self) -> str:
         return f"{self.path}:{self.member}" if self.member else self.path
 
 
 def is_stream(path: str) -> bool:
+    """Whether an output is written to as it is, instead of being replaced by a new file."""
     return (
         path == STANDARD
         or path.startswith(_DESCRIPTORS)
@@ -54,29 +58,49 @@ def is_stream(path: str) -> bool:
 
 def array_target(name: str) -> Target:
     """A file that exists is known by its content, and a new one by its suffix."""
+    if target := _target_by_content(name) or _target_by_suffix(name):
+        return target
+    _check_creatable(name)
+    return Target(name)
+
+
+def _target_by_content(name: str) -> Target | None:
     for path, member, block in readings(name):
         if block is None and name != STANDARD and not is_stream(path) and os.path.isfile(path):
             if kind := container_at(path):
                 return _member_target(path, kind, member)
             if member is None:
                 return Target(path)
-    if match := _MEMBER.fullmatch(name):
-        path, kind, member = match[1], SUFFIXES[match[2].lower()], match[3]
-        if member and os.path.isfile(path) and is_npy(path):
-            raise EinsumError(
-                f"{path} is a single .npy array, which can take no member; delete it, or name another output"
-            )
-        if member or kind == "shards":
-            return _member_target(path, kind, member)
-        if member is not None or kind != "npz":  # numpy.load reads a bare array under that suffix too
-            raise EinsumError(f"name the array to write in {path}, as in {path}:result")
-    match = _LIKE_A_MEMBER.fullmatch(name)
-    if match and match[2].lower() in _NOT_CREATED:
+    return None
+
+
+def _target_by_suffix(name: str) -> Target | None:
+    match = _MEMBER.fullmatch(name)
+    if not match:
+        return None
+    path, suffix, member = match.groups()
+    kind = SUFFIXES[suffix.lower()]
+    if member and os.path.isfile(path) and is_npy(path):
         raise EinsumError(
-            f"cannot write {name}: only {_NOT_CREATED[match[2].lower()]}'s own tools can start such a file; "
-            f"write HDF5 instead, as in {os.path.splitext(match[1])[0]}.h5:{match[3] or 'result'}"
+            f"{path} is a single .npy array, which can take no member; delete it, or name another output"
         )
-    return Target(name)
+    if member or kind == "shards":
+        return _member_target(path, kind, member)
+    if member is None and kind == "npz":  # numpy.load reads a bare array under that suffix too
+        return None
+    raise EinsumError(f"name the array to write in {path}, as in {path}:result")
+
+
+def _check_creatable(name: str) -> None:
+    match = _LIKE_A_MEMBER.fullmatch(name)
+    if not match:
+        return
+    path, suffix, member = match.groups()
+    if program := _NOT_CREATED.get(suffix.lower()):
+        raise EinsumError(
+            f"cannot write {name}: only {program}'s own tools can start such a file; "
+            f"write HDF5 instead, as in {os.path.splitext(path)[0]}.h5:{member or 'result'}"
+        )
 
 
 def _member_target(path: str, kind: str, member: str | None) -> Target:
@@ -148,15 +172,19 @@ def _file_key(path: str) -> Hashable:
 
 
 def _overlap(first: Target, second: Target) -> bool:
+    """For two targets in one file. In HDF5, /a overlaps /a/b, which needs /a to be a group."""
     if first.kind != "hdf5":
         return first.member == second.member
-    routes = [[x for x in target.member.split("/") if x not in ("", ".")] for target in (first, second)]
-    if _one_leads_on(*routes):
+    if _one_leads_on(_route_as_typed(first.member), _route_as_typed(second.member)):
         return True
-    # Links give a group several names.
-    return os.path.exists(first.path) and _one_leads_on(
-        *(module_of("hdf5").route_to(first.path, target.member) for target in (first, second))
-    )
+    if not os.path.exists(first.path):
+        return False
+    route_to = module_of("hdf5").route_to  # links give a group several names
+    return _one_leads_on(route_to(first.path, first.member), route_to(first.path, second.member))
+
+
+def _route_as_typed(member: str) -> list[str]:
+    return [part for part in member.split("/") if part not in ("", ".")]
 
 
 def _one_leads_on(first: Sequence[Hashable], second: Sequence[Hashable]) -> bool:
