@@ -10,6 +10,7 @@ from ...runtime.extras import optional
 from ..files.outputs import check_writable, written
 
 _FORMATS = ("png", "svg", "pdf")
+_DOTS_PER_INCH = 130  # a matter of taste
 
 
 def check_picture(path: str) -> str:
@@ -28,6 +29,6 @@ def save_picture(path: str, draw: Callable[[Any], None]) -> None:
     draw(figure)
     with (
         written(path) as partial,
-        warnings.catch_warnings(action="ignore"),
-    ):  # about labels that the font lacks
-        figure.savefig(partial, format=kind, dpi=130)
+        warnings.catch_warnings(action="ignore"),  # about labels that the font lacks
+    ):
+        figure.savefig(partial, format=kind, dpi=_DOTS_PER_INCH)

@@ -8,6 +8,17 @@ import numpy as np
 from ...planner.text import plural, printable, shorten, show_bytes, show_seconds
 from ...runtime.report.tables import table
 
+_WORD_COLUMNS = ("step", "equation", "kernel", "tile", "bound")  # aligned to the left
+_NUMBER_COLUMNS = ("time", "spread", "TFLOP/s", "GB/s", "of ceiling")
+_COMPILER_COLUMNS = ("registers", "spilled", "shared")  # only where kernels were compiled
+
+# How much is shown. These are matters of taste.
+_EQUATION_IN_TABLE = 36  # characters
+_EQUATION_IN_LEGEND = 30
+_STEPS_IN_LEGEND = 10
+_LOW_INTENSITY, _HIGH_INTENSITY = 0.05, 1000  # flops for each byte; a roofline spans at least these
+_POINTS_ON_CEILING = 200
+
 
 def _error(facts: dict[str, Any]) -> str:
     if facts.get("overflowed"):
@@ -18,9 +29,8 @@ def _error(facts: dict[str, Any]) -> str:
 def _reference(report: dict[str, Any]) -> str:
     name, elements = report["reference"]["name"], report["reference"]["elements"]
     source = "a rerun on the CPU, which shares the planner," if name == "rerun" else name
-    return (
-        f"{source} on {'every element' if elements == prod(report['shape']) else f'a sample of {elements:,}'}"
-    )
+    covered = "every element" if elements == prod(report["shape"]) else f"a sample of {elements:,}"
+    return f"{source} on {covered}"
 
 
 def _timing(facts: dict[str, Any]) -> str:
@@ -28,46 +38,41 @@ def _timing(facts: dict[str, Any]) -> str:
 
 
 def _most(step: dict[str, Any], key: str) -> int | None:
+    """The largest value among a step's launches."""
     return max((launch[key] for launch in step["launches"] if key in launch), default=None)
 
 
 def as_table(report: dict[str, Any]) -> str:
+    """`report` is what `einsum profile --json` prints, here and in the other views."""
     compiled = any(_most(step, "registers") for step in report["steps"])
-    header = [
-        "step",
-        "equation",
-        "kernel",
-        "tile",
-        "bound",
-        "time",
-        "spread",
-        "TFLOP/s",
-        "GB/s",
-        "of ceiling",
+    header = [*_WORD_COLUMNS, *_NUMBER_COLUMNS]
+    if compiled:
+        header += _COMPILER_COLUMNS
+    rows = [_step_row(number, step, compiled) for number, step in enumerate(report["steps"], 1)]
+    return "\n".join([*table(header, rows, left=len(_WORD_COLUMNS)), "", *_totals(report)])
+
+
+def _step_row(number: int, step: dict[str, Any], compiled: bool) -> list[Any]:
+    row = [
+        number,
+        shorten(step["equation"], _EQUATION_IN_TABLE),
+        step["kernel"],
+        step["tile"],
+        step["bound"],
+        show_seconds(step["seconds"]),
+        f"{step['spread']:.0%}",
+        f"{step['tflops']:.3g}",
+        f"{step['gb_per_second']:.4g}",
+        f"{step['share']:.0%}",
     ]
-    rows = [
-        [
-            number,
-            shorten(step["equation"], 36),
-            step["kernel"],
-            step["tile"],
-            step["bound"],
-            show_seconds(step["seconds"]),
-            f"{step['spread']:.0%}",
-            f"{step['tflops']:.3g}",
-            f"{step['gb_per_second']:.4g}",
-            f"{step['share']:.0%}",
-            *(
-                [
-                    _most(step, "registers"),
-                    _most(step, "spill_bytes"),
-                    show_bytes(_most(step, "shared_bytes") or 0),
-                ]
-                * compiled
-            ),
-        ]
-        for number, step in enumerate(report["steps"], 1)
-    ]
+    if compiled:
+        shared_bytes = _most(step, "shared_bytes") or 0
+        row += [_most(step, "registers"), _most(step, "spill_bytes"), show_bytes(shared_bytes)]
+    return row
+
+
+def _totals(report: dict[str, Any]) -> list[str]:
+    """The lines under the table."""
     ceilings = report["ceilings"]
     rates = "".join(f", {rate:.3g} TFLOP/s in {dtype}" for dtype, rate in ceilings["tflops"].items())
     lines = [
@@ -76,18 +81,13 @@ def as_table(report: dict[str, Any]) -> str:
         f"einsum    {_timing(report)} against {_reference(report)}",
     ]
     for peer in report["against"]:
-        said = (
-            f"failed: {peer['failed']}"
-            if "failed" in peer
-            else f"{_timing(peer)}; einsum is {peer['speedup']:.3g}x as fast"
-        )
-        lines.append(f"{peer['name']:<9} {printable(said)}")
-    lines.append(
-        "phases    " + ", ".join(f"{name} {show_seconds(x)}" for name, x in report["phases"].items())
-    )
-    return "\n".join(
-        [*table(header + ["registers", "spilled", "shared"] * compiled, rows, left=5), "", *lines]
-    )
+        if "failed" in peer:
+            outcome = f"failed: {peer['failed']}"
+        else:
+            outcome = f"{_timing(peer)}; einsum is {peer['speedup']:.3g}x as fast"
+        lines.append(f"{peer['name']:<9} {printable(outcome)}")
+    phases = ", ".join(f"{name} {show_seconds(seconds)}" for name, seconds in report["phases"].items())
+    return [*lines, f"phases    {phases}"]
 
 
 def as_trace(report: dict[str, Any]) -> dict[str, Any]:
@@ -99,6 +99,7 @@ def as_trace(report: dict[str, Any]) -> dict[str, Any]:
     }
     events: list[dict[str, Any]] = []
     for track, (title, spans) in enumerate(tracks.items(), 1):
+        # An event of phase M names the track, and one of phase X is a span on it, in microseconds.
         events.append({"ph": "M", "name": "thread_name", "pid": 1, "tid": track, "args": {"name": title}})
         start = 0.0
         for name, seconds, facts in spans:
@@ -118,16 +119,24 @@ def as_trace(report: dict[str, Any]) -> dict[str, Any]:
 
 
 def draw_roofline(report: dict[str, Any], figure: Any) -> None:
-    axes, bandwidth = figure.subplots(), report["ceilings"]["gb_per_second"] / 1e3
+    axes = figure.subplots()
+    steps, ceilings = report["steps"], report["ceilings"]
     # A step with no arithmetic is drawn as if each element cost one operation.
-    points = [(x, x["flops"] or x["batch"] * x["m"]) for x in report["steps"]]
-    intensities = [work / step["bytes"] for step, work in points]
-    span = np.geomspace(min([0.05, *intensities]) / 2, max([1000, *intensities]) * 2, 200)
-    for dtype, rate in report["ceilings"]["tflops"].items() or [("memory", np.inf)]:
-        axes.loglog(span, np.minimum(span * bandwidth, rate), label=f"{dtype} ceiling")
-    for number, ((step, work), intensity) in enumerate(zip(points, intensities), 1):
-        label = f"{number}: {shorten(step['equation'], 30)}" if number <= 10 else None
-        axes.loglog(intensity, work / step["seconds"] / 1e12, "o", label=label)
+    operations = [step["flops"] or step["batch"] * step["m"] for step in steps]
+    intensities = [count / step["bytes"] for step, count in zip(steps, operations)]
+
+    left = min([_LOW_INTENSITY, *intensities]) / 2
+    right = max([_HIGH_INTENSITY, *intensities]) * 2
+    span = np.geomspace(left, right, _POINTS_ON_CEILING)
+    terabytes_per_second = ceilings["gb_per_second"] / 1e3
+    peak_tflops = ceilings["tflops"] or {"memory": np.inf}  # with no peak, only the slope is drawn
+    for dtype, peak in peak_tflops.items():
+        axes.loglog(span, np.minimum(span * terabytes_per_second, peak), label=f"{dtype} ceiling")
+
+    for number, (step, count, intensity) in enumerate(zip(steps, operations, intensities), 1):
+        label = f"{number}: {shorten(step['equation'], _EQUATION_IN_LEGEND)}"
+        tflops = count / step["seconds"] / 1e12
+        axes.loglog(intensity, tflops, "o", label=label if number <= _STEPS_IN_LEGEND else None)
     axes.set(xlabel="flops for each byte", ylabel="TFLOP/s")
     axes.set_title(report["device"], parse_math=False)
     axes.grid(alpha=0.3)

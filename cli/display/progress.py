@@ -10,7 +10,11 @@ import click
 from ...planner.text import printable, show_bytes, show_seconds
 from ...runtime.execute.monitor import Monitor
 
-_QUIET_SECONDS, _REDRAW_SECONDS = 1.0, 0.2
+_QUIET_SECONDS = 1.0  # a shorter job shows no progress. Not measured.
+_REDRAW_SECONDS = 0.2  # slow enough to read. Not measured.
+_NEVER = float("inf")
+_CLEAR_LINE = "\r\x1b[K"  # to the line's start, then ANSI's "erase to its end"
+_START_TIME_FIELD = 19  # `starttime` is field 22 in proc(5), and this counts from field 3
 
 
 def note(text: str) -> None:
@@ -21,8 +25,10 @@ def note(text: str) -> None:
 def process_age() -> float:
     """Seconds since this process began, to the kernel's clock tick."""
     with open("/proc/self/stat", "rb") as file:
-        ticks = int(file.read().rpartition(b")")[2].split()[19])
-    return max(0.0, time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK"))
+        after_name = file.read().rpartition(b")")[2]  # the program's name may hold spaces and brackets
+    ticks = int(after_name.split()[_START_TIME_FIELD])
+    began = ticks / os.sysconf("SC_CLK_TCK")  # seconds after boot
+    return max(0.0, time.clock_gettime(time.CLOCK_BOOTTIME) - began)
 
 
 def show_phases(monitor: Monitor) -> str:
@@ -30,23 +36,28 @@ def show_phases(monitor: Monitor) -> str:
 
 
 class Display(Monitor):
-    """One line that is redrawn once a job has run for a second."""
+    """One line that is redrawn once a job has run for a second, and erased when its block ends.
+
+    It reads `slice 12 of 64, about ... left`. A job of one slice counts the bytes moved instead.
+    """
 
     def __init__(self, exact: bool) -> None:
         super().__init__(exact)
-        self._terminal, self._lock = os.isatty(2), threading.Lock()
-        self._slices = self._bytes = self._moved = 0
-        self._began = self._next = float("inf")
-        self._drawn = False
+        self._terminal = os.isatty(2)
+        self._lock = threading.Lock()  # the threads that move data report too
+        self._total_slices = self._total_bytes = self._moved_bytes = 0
+        self._began = self._next_draw = _NEVER  # on the monotonic clock
+        self._drawn = False  # whether there is a line to erase
 
     def begin(self, slices: int, traffic: int) -> None:
-        self._slices, self._bytes, self._moved = slices, traffic, 0
+        """`traffic` is the bytes that the job is expected to read and write."""
+        self._total_slices, self._total_bytes, self._moved_bytes = slices, traffic, 0
         self._began = time.monotonic()
-        self._next = self._began + _QUIET_SECONDS
+        self._next_draw = self._began + _QUIET_SECONDS
 
     def moved(self, count: int) -> None:
         with self._lock:
-            self._moved += count
+            self._moved_bytes += count
             self._draw()
 
     def advanced(self, count: int = 1) -> None:
@@ -56,23 +67,27 @@ class Display(Monitor):
 
     def _draw(self) -> None:
         now = time.monotonic()
-        if not self._terminal or now < self._next:
+        if not self._terminal or now < self._next_draw:
             return
-        self._next, self._drawn = now + _REDRAW_SECONDS, True
-        if self._slices > 1:
-            done, left = self.slices_done, max(0, self._slices - self.slices_done - self.slices_skipped)
-            text = f"slice {self._slices - left:,} of {self._slices:,}"
+        self._next_draw = now + _REDRAW_SECONDS
+        self._drawn = True
+        if self._total_slices > 1:
+            done = self.slices_done  # without those that a checkpoint held, which took no time
+            left = max(0, self._total_slices - done - self.slices_skipped)
+            text = f"slice {self._total_slices - left:,} of {self._total_slices:,}"
         else:
-            done, left = self._moved, max(0, self._bytes - self._moved)
-            text = f"{show_bytes(done)} of {show_bytes(self._bytes)} moved"
-        estimate = f", about {show_seconds((now - self._began) * left / done)} left" if done and left else ""
-        click.echo(f"\r\x1b[K{text}{estimate}", err=True, nl=False)
+            done = self._moved_bytes
+            left = max(0, self._total_bytes - done)
+            text = f"{show_bytes(done)} of {show_bytes(self._total_bytes)} moved"
+        if done and left:
+            text += f", about {show_seconds((now - self._began) * left / done)} left"
+        click.echo(f"{_CLEAR_LINE}{text}", err=True, nl=False)
 
     def __enter__(self) -> "Display":
         return self
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
-            self._next = float("inf")
+            self._next_draw = _NEVER
             if self._drawn:
-                click.echo("\r\x1b[K", err=True, nl=False)
+                click.echo(_CLEAR_LINE, err=True, nl=False)

@@ -9,10 +9,16 @@ import numpy as np
 
 from ...planner.dtypes import accumulator, is_complex, is_exact
 from ...planner.text import printable, show_bytes, show_shape
-from ...runtime.arrays.blocks import Source, blocks, box_bytes, read_block, whole
+from ...runtime.arrays.blocks import Array, Source, blocks, box_bytes, read_block, whole
 from ...runtime.arrays.dtypes import numpy_dtype
 
-_SHOWN = 400  # elements of a preview at most
+# A preview should fit on a screen. These are matters of taste.
+_SHOWN_WHOLE = 64  # an array of no more elements is printed in full
+_SHOWN_IN_CORNERS = 400  # elements at most, in all corners together
+_EDGES = (3, 2, 1)  # elements from each end of an axis: NumPy's default, then fewer for many axes
+_SHOWN_OF_FIRST_ROW = 6  # where even the corners are too many
+_DIGITS = 5
+_LINE_WIDTH = 100
 
 
 def facts(source: Source) -> dict[str, Any]:
@@ -22,9 +28,13 @@ def facts(source: Source) -> dict[str, Any]:
     for _, block in blocks(source):
         values = block.astype(accumulator(operand.dtype), copy=False)
         if not is_exact(operand.dtype):
-            finite, nan = np.isfinite(values), int(np.isnan(values).sum())
-            nans, infinities = nans + nan, infinities + int((~finite).sum()) - nan
-            values = np.abs(values[finite].astype(complex)) if is_complex(operand.dtype) else values[finite]
+            finite = np.isfinite(values)
+            block_nans = int(np.isnan(values).sum())
+            nans += block_nans
+            infinities += int((~finite).sum()) - block_nans
+            values = values[finite]
+            if is_complex(operand.dtype):
+                values = np.abs(values.astype(complex))
         if values.size:
             lows.append(values.min().item())
             highs.append(values.max().item())
@@ -46,19 +56,38 @@ def preview(source: Source) -> str:
     shape, dtype = source.operand.shape, numpy_dtype(accumulator(source.operand.dtype))
     if 0 in shape:
         return "[]"
-    if prod(shape) <= 64:
-        return np.array2string(
-            read_block(source, whole(shape)).astype(dtype), precision=5, max_line_width=100
-        )
-    edge = next((n for n in (3, 2, 1) if prod(min(size, 2 * n) for size in shape) <= _SHOWN), 0)
-    if not edge:
-        first = read_block(source, (*whole([1] * (len(shape) - 1)), range(min(shape[-1], 6))))
-        return f"starts {np.array2string(first.astype(dtype).ravel(), precision=5)}"
+    if prod(shape) <= _SHOWN_WHOLE:
+        values = read_block(source, whole(shape)).astype(dtype)
+        return np.array2string(values, precision=_DIGITS, max_line_width=_LINE_WIDTH)
+    for edge in _EDGES:
+        if prod(min(size, 2 * edge) for size in shape) <= _SHOWN_IN_CORNERS:
+            corners = _corners(source, edge, dtype)
+            return np.array2string(
+                corners, precision=_DIGITS, max_line_width=_LINE_WIDTH, threshold=0, edgeitems=edge
+            )
+    first_of_each_outer_axis = [range(1)] * (len(shape) - 1)
+    start = read_block(source, (*first_of_each_outer_axis, range(min(shape[-1], _SHOWN_OF_FIRST_ROW))))
+    return f"starts {np.array2string(start.astype(dtype).ravel(), precision=_DIGITS)}"
+
+
+def _corners(source: Source, edge: int, dtype: np.dtype[Any]) -> Array:
+    """A small array with the same corners. A long axis keeps a middle element, which NumPy prints as dots."""
+    shape = source.operand.shape
     corners = np.zeros([min(size, 2 * edge + 1) for size in shape], dtype)
-    ends = [(slice(None),) if size <= 2 * edge else (slice(edge), slice(-edge, None)) for size in shape]
-    for corner in product(*ends):
-        corners[corner] = read_block(source, tuple(range(size)[x] for size, x in zip(shape, corner)))
-    return np.array2string(corners, precision=5, max_line_width=100, threshold=0, edgeitems=edge)
+    whole_axis = (slice(None),)
+    both_ends = (slice(edge), slice(-edge, None))
+    parts_by_axis = [whole_axis if size <= 2 * edge else both_ends for size in shape]
+    for corner in product(*parts_by_axis):
+        box = tuple(range(size)[part] for size, part in zip(shape, corner))
+        corners[corner] = read_block(source, box)
+    return corners
+
+
+def _show_range(found: dict[str, Any]) -> str:
+    if found["min"] is None:
+        return "no finite values"
+    low, high = (f"{x:.6g}" if isinstance(x, float) else str(x) for x in (found["min"], found["max"]))
+    return f"{'magnitudes' if is_complex(found['dtype']) else 'range'} {low} to {high}"
 
 
 def print_summary(source: Source) -> None:
@@ -71,8 +100,5 @@ def print_summary(source: Source) -> None:
     ]
     click.echo(f"{printable(found['name'])}: {', '.join(parts)}")
     if found["bytes"]:
-        low, high = (f"{x:.6g}" if isinstance(x, float) else str(x) for x in (found["min"], found["max"]))
-        span = f"{'magnitudes' if is_complex(found['dtype']) else 'range'} {low} to {high}"
-        span = "no finite values" if found["min"] is None else span
-        click.echo(f"{span}, {found['nan']:,} NaN, {found['inf']:,} inf")
+        click.echo(f"{_show_range(found)}, {found['nan']:,} NaN, {found['inf']:,} inf")
     click.echo(preview(source))

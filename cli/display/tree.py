@@ -13,17 +13,24 @@ from ...planner.plan import Plan
 from ...planner.text import plural, printable, shorten
 from ...runtime.report.tables import show_share
 
-COSTLY = 0.2  # of the estimated time
+COSTLY = 0.2  # a step with this share of the estimated time is marked; a matter of taste
 _SHOWN_STEPS = 40  # about a screenful; in a larger tree, cheap branches are folded
 _LONGEST_LABELS = 40  # characters
 
 
 class Row(NamedTuple):
-    """A line of the drawing."""
+    """A line of the drawing.
 
-    depth: int
+    ad  step 2  25% * costly           Row(0, True, "ad  step 2", 0.25)
+    |- ab  a.npy                       Row(1, False, "ab  a.npy", None)
+    `- bd  step 1  75% * costly        Row(1, True, "bd  step 1", 0.75)
+       |- bc  b.npy                    Row(2, False, "bc  b.npy", None)
+       `- cd  c.npy                    Row(2, True, "cd  c.npy", None)
+    """
+
+    depth: int  # 0 for the root
     last: bool  # among its siblings
-    text: str
+    text: str  # the tensor's labels, and the step or the input that it comes from
     share: float | None  # of the estimated time; none for an input
 
     @property
@@ -40,7 +47,7 @@ class Row(NamedTuple):
 class _Branch(NamedTuple):
     """A step with all that it is made from, or an input."""
 
-    labels: str
+    labels: str  # of the tensor, as an equation spells them
     name: str  # such as "step 3", or an input's
     children: tuple[int, ...] = ()  # places in the list of branches
     share: float | None = None  # of the step alone
@@ -83,7 +90,8 @@ def rows(plan: Plan, description: dict[str, Any]) -> list[Row]:
     steps.sort(key=lambda i: branches[i].total_share)  # a parent stays after its children, even in a tie
     unfolded = set(steps[-_SHOWN_STEPS:])
 
-    found, stack = [], [(len(branches) - 1, 0, True)]
+    found = []
+    stack = [(len(branches) - 1, 0, True)]  # a branch's place, its depth, and whether it is a last child
     while stack:
         place, depth, last = stack.pop()
         branch = branches[place]
@@ -109,13 +117,20 @@ def as_text(found: Sequence[Row]) -> str:
     return "\n".join(lines)
 
 
+def _colour(row: Row) -> str:
+    if row.share is None:
+        return "tab:gray"
+    return "tab:red" if row.costly else "tab:blue"
+
+
 def draw(found: Sequence[Row], figure: Any) -> None:
+    """The text's layout, with a dot for each row that grows with its share. Sizes are matters of taste."""
     figure.set_size_inches(6 + 0.25 * max(row.depth for row in found), 0.8 + 0.28 * len(found))
     axes = figure.subplots()
-    line_at_depth: dict[int, int] = {}
+    line_at_depth: dict[int, int] = {}  # the latest, so that a row's parent is the one a level up
     for line, row in enumerate(found):
         line_at_depth[row.depth] = line
-        colour = "tab:gray" if row.share is None else "tab:red" if row.costly else "tab:blue"
+        colour = _colour(row)
         if row.depth:
             parent = line_at_depth[row.depth - 1]
             axes.plot([row.depth - 1, row.depth - 1, row.depth], [parent, line, line], color="0.7", zorder=1)
