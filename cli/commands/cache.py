@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 from typing import Any
 
 import click
@@ -14,6 +15,10 @@ from .. import options
 from ..jobs.job import plan_for
 from ..jobs.kernels import launches_of, target_gpu
 from ..jobs.shapes import job_of_shapes
+
+
+def _tuned_files() -> list[Path]:
+    return list(tuned_folder().glob("*.json"))
 
 
 @click.group("cache", invoke_without_command=True, short_help="Show, clear or pre-warm the kernel cache.")
@@ -38,14 +43,13 @@ def command(context: click.Context) -> None:
 def show(as_json: bool) -> None:
     """Show where the cache is and what it holds."""
     entries = kernel_cache.entries()
-    size, limit = sum(status.st_size for _, status in entries), kernel_cache.size_limit()
-    tuned, folder = len(list(tuned_folder().glob("*.json"))), str(cache_folder())
+    size = sum(status.st_size for _, status in entries)
+    limit = kernel_cache.size_limit()
+    tuned = len(_tuned_files())
+    folder = str(cache_folder())
     if as_json:
-        click.echo(
-            json.dumps(
-                {"folder": folder, "kernels": len(entries), "bytes": size, "limit": limit, "tuned": tuned}
-            )
-        )
+        fields = {"folder": folder, "kernels": len(entries), "bytes": size, "limit": limit, "tuned": tuned}
+        click.echo(json.dumps(fields))
     else:
         click.echo(
             f"{printable(folder)}: {plural(len(entries), 'kernel')}, "
@@ -57,9 +61,9 @@ def show(as_json: bool) -> None:
 @click.option("--tuned", is_flag=True, help="Also forget what `einsum profile --tune` found.")
 def clear(tuned: bool) -> None:
     """Remove the compiled kernels."""
-    paths = [path for path, _ in kernel_cache.entries()] + (
-        list(tuned_folder().glob("*.json")) if tuned else []
-    )
+    paths = [path for path, _ in kernel_cache.entries()]
+    if tuned:
+        paths += _tuned_files()
     for path in paths:
         path.unlink(missing_ok=True)
     click.echo(f"removed {plural(len(paths), 'file')}")
@@ -81,9 +85,11 @@ def warm(device: str, launcher: str, gpu: str | None, precision: str, **given: A
     with job_of_shapes(options.request_from(given)) as job:
         free = opened.default_limit() if isinstance(opened, GpuDevice) else None
         plan = plan_for(job.network, options.planning_from(given), free)
-    compiler, launches = Compiler(target.capability), launches_of(plan, target, precision)
-    for compiled in [compiler.binary(launch) for launch in launches]:
-        compiled.result()
+    compiler = Compiler(target.capability)
+    launches = launches_of(plan, target, precision)
+    compiling = [compiler.binary(launch) for launch in launches]  # side by side
+    for future in compiling:
+        future.result()
     if not all(compiler.cache.get(launch.variant()) for launch in launches):
         raise OSError(f"the kernels compiled, but {cache_folder()} is read-only, full or bounded too tightly")
     click.echo(f"{plural(len(launches), 'kernel')} cached for sm_{target.capability}")

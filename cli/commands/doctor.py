@@ -9,28 +9,62 @@ import click
 from ... import __version__
 from ...planner.errors import DeviceError
 from ...planner.text import printable, show_bytes
+from ...runtime.devices.base import Device
 from ...runtime.devices.cuda.base import GpuDevice
 from ...runtime.devices.cuda.requirements import missing_build_tool
 from ...runtime.devices.registry import driver_version, open_device
 from ...runtime.folders import cache_folder
 from ...runtime.measure.self_test import self_test
+from ...triton_kernels.gpu import Gpu
 from .. import options
 from ..errors import FAILED
 
 _PACKAGES = ("numpy", "triton", "torch", "cuda-bindings", "distributed", "h5py", "safetensors", "matplotlib")
+_LARGEST_ERROR = 1e30  # from here on it counts as not finite, since JSON has no inf or NaN
+# Why a job takes each launcher.
 _REASONS = {
     "driver": "cached kernels run through the CUDA driver, with no import of torch or Triton",
     "torch": "asked for with --launcher",
 }
 
 
-def _examine(name: str, launcher: str) -> dict[str, Any]:
-    device, remark = open_device(name, launcher)
+def _versions() -> dict[str, str | None]:
+    """None for a package that is not installed."""
     versions: dict[str, str | None] = {"triton-einsum": __version__, "python": platform.python_version()}
     for package in _PACKAGES:
         versions[package] = None
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
+    return versions
+
+
+def _warnings(gpu: Gpu) -> list[str]:
+    warnings = []
+    if gpu.capability == 90 and gpu.triton >= (3, 8):  # docs/performance.md has the measurements
+        warnings.append("from Triton 3.8 on, float64 products run at half speed here; use 3.6 or 3.7")
+    if missing := missing_build_tool():
+        warnings.append(f"for torch tensors and --launcher torch, {missing}")
+    return warnings
+
+
+def _test_kernels(devices: list[Device]) -> list[dict[str, Any]]:
+    return [
+        {
+            "device": device.name,
+            "kernel": case.kernel,
+            "dtype": case.dtype,
+            "error": error if error < _LARGEST_ERROR else None,
+            "ok": error <= case.tolerance,
+        }
+        for device in devices
+        for case, error in self_test(device)
+    ]
+
+
+def _examine(name: str, launcher: str) -> dict[str, Any]:
+    """What --json prints."""
+    device, remark = open_device(name, launcher)
+    versions = _versions()
     found: dict[str, Any] = {
         "versions": versions,
         "driver": None,
@@ -50,25 +84,10 @@ def _examine(name: str, launcher: str) -> dict[str, Any]:
             "shared_bytes": gpu.shared_bytes,
         }
         found["launcher"] = device.launcher_name
-        if gpu.capability == 90 and gpu.triton >= (3, 8):
-            found["warnings"].append(
-                "from Triton 3.8 on, float64 products run at half speed here; use 3.6 or 3.7"
-            )
-        if missing := missing_build_tool():
-            found["warnings"].append(f"for torch tensors and --launcher torch, {missing}")
+        found["warnings"] = _warnings(gpu)
     elif device.name == "cpu" and versions["triton"]:
         tested.append(open_device("interpret").device)
-    tests = [
-        {
-            "device": x.name,
-            "kernel": case.kernel,
-            "dtype": case.dtype,
-            "error": error if error < 1e30 else None,
-            "ok": error <= case.tolerance,
-        }
-        for x in tested
-        for case, error in self_test(x)
-    ]
+    tests = _test_kernels(tested)
     return found | {
         "device": device.name,
         "reason": remark or _REASONS.get(found["launcher"], "asked for with --device"),
@@ -84,6 +103,27 @@ def _verdict(test: dict[str, Any]) -> str:
     return f"{test['kernel']} in {test['dtype']} on {test['device']}, error {error}"
 
 
+def _as_text(found: dict[str, Any]) -> str:
+    versions = ", ".join(f"{name} {version or 'missing'}" for name, version in found["versions"].items())
+    if gpu := found["gpu"]:
+        gpu_text = f"{gpu['name']}, sm_{gpu['capability']}, {gpu['multiprocessors']} multiprocessors"
+        route = f"{found['device']}, {found['launcher']} launcher"
+    else:
+        gpu_text = "none in use"
+        route = found["device"]
+    lines = [
+        ("versions", versions),
+        ("driver", f"CUDA {found['driver']}" if found["driver"] else "none"),
+        ("gpu", gpu_text),
+        ("route", f"{route}: {found['reason']}"),
+        ("memory", f"{show_bytes(found['free_bytes'])} free"),
+        ("cache", found["cache"]),
+        *(("warning", text) for text in found["warnings"]),
+        *(("ok" if test["ok"] else "FAILED", _verdict(test)) for test in found["tests"]),
+    ]
+    return "\n".join(f"{key:<9} {printable(text)}" for key, text in lines)
+
+
 @click.command("doctor", short_help="Show the GPU, the versions and the route, and test each kernel.")
 @options.device_options
 @options.json_option
@@ -97,26 +137,5 @@ def command(device: str, launcher: str, as_json: bool) -> int:
       einsum doctor
     """
     found = _examine(device, launcher)
-    gpu, route = found["gpu"], f"{found['device']}, {found['launcher']} launcher"
-    lines = [
-        (
-            "versions",
-            ", ".join(f"{name} {version or 'missing'}" for name, version in found["versions"].items()),
-        ),
-        ("driver", f"CUDA {found['driver']}" if found["driver"] else "none"),
-        (
-            "gpu",
-            f"{gpu['name']}, sm_{gpu['capability']}, {gpu['multiprocessors']} multiprocessors"
-            if gpu
-            else "none in use",
-        ),
-        ("route", f"{route if gpu else found['device']}: {found['reason']}"),
-        ("memory", f"{show_bytes(found['free_bytes'])} free"),
-        ("cache", found["cache"]),
-        *(("warning", text) for text in found["warnings"]),
-        *(("ok" if x["ok"] else "FAILED", _verdict(x)) for x in found["tests"]),
-    ]
-    click.echo(
-        json.dumps(found) if as_json else "\n".join(f"{key:<9} {printable(text)}" for key, text in lines)
-    )
+    click.echo(json.dumps(found) if as_json else _as_text(found))
     return 0 if found["ok"] else FAILED

@@ -6,7 +6,9 @@ from typing import Any
 import click
 
 from ...planner.errors import EinsumError
+from ...planner.plan import Plan
 from ...planner.text import plural, show_bytes
+from ...runtime.devices.base import Device
 from ...runtime.devices.kernel_device import KernelDevice
 from ...runtime.devices.registry import open_device
 from ...runtime.execute.monitor import Monitor
@@ -21,6 +23,37 @@ from ..jobs import profile as profiling
 from ..jobs.job import plan_for
 from ..jobs.kernels import target_gpu
 from ..jobs.shapes import job_of_shapes
+
+
+def _check_outputs(given: dict[str, Any]) -> None:
+    check_writable(given["trace"], given["plot"])
+    check_apart(Target(given[name]) for name in ("trace", "plot", "emit") if given[name])
+    if given["plot"]:
+        check_picture(given["plot"])
+
+
+def _check_fits_whole(plan: Plan, device: Device) -> None:
+    if plan.peak_bytes > device.default_limit():
+        raise EinsumError(
+            f"profiling needs all of the job's {show_bytes(plan.peak_bytes)} on the device, which has "
+            f"{show_bytes(device.default_limit())} free; profile smaller shapes, or use `einsum run -v`"
+        )
+
+
+def _emit(plan: Plan, device: Device, given: dict[str, Any]) -> list[str]:
+    gpu = target_gpu(given["gpu"], device)
+    files = profiling.emit(plan.within(None), gpu, given["precision"], given["emit"])
+    note(f"wrote {plural(len(files), 'file')} for sm_{gpu.capability} to {given['emit']}")
+    return files
+
+
+def _show(report: dict[str, Any], given: dict[str, Any]) -> None:
+    if given["trace"]:
+        with written(given["trace"]) as path:
+            Path(path).write_text(json.dumps(profile_views.as_trace(report)))
+    if given["plot"]:
+        save_picture(given["plot"], partial(profile_views.draw_roofline, report))
+    click.echo(json.dumps(report) if given["as_json"] else profile_views.as_table(report))
 
 
 @click.command(
@@ -56,10 +89,7 @@ def command(**given: Any) -> None:
       einsum profile 'ij,jk->ik' 1024x1024:float16 1024x1024:float16 --emit kernels --plot roofline.png
     """
     request, precision = options.request_from(given), given["precision"]
-    check_writable(given["trace"], given["plot"])
-    check_apart(Target(given[name]) for name in ("trace", "plot", "emit") if given[name])
-    if given["plot"]:
-        check_picture(given["plot"])
+    _check_outputs(given)
     with job_of_shapes(request, headers_only=False) as job:
         device, remark = open_device(given["device"], given["launcher"])
         if given["tune"] and not isinstance(device, KernelDevice):
@@ -68,20 +98,9 @@ def command(**given: Any) -> None:
         monitor.seconds["start"] = process_age()
         with monitor.phase("plan"):
             plan = plan_for(job.network, options.planning_from(given)).within(device.default_limit())
-
-        def emit() -> list[str]:
-            gpu = target_gpu(given["gpu"], device)
-            files = profiling.emit(plan.within(None), gpu, precision, given["emit"])
-            note(f"wrote {plural(len(files), 'file')} for sm_{gpu.capability} to {given['emit']}")
-            return files
-
         # First, since timing on a CPU can take long; but tuning may change the kernels.
-        emitted = emit() if given["emit"] and not given["tune"] else []
-        if plan.peak_bytes > device.default_limit():
-            raise EinsumError(
-                f"profiling needs all of the job's {show_bytes(plan.peak_bytes)} on the device, which has "
-                f"{show_bytes(device.default_limit())} free; profile smaller shapes, or use `einsum run -v`"
-            )
+        emitted = _emit(plan, device, given) if given["emit"] and not given["tune"] else []
+        _check_fits_whole(plan, device)
         if remark:
             note(remark)
         if device.name == "cpu":
@@ -91,10 +110,5 @@ def command(**given: Any) -> None:
         report = profiling.report(request, job, plan, profiler, given["against"], given["tune"])
     report["phases"] = monitor.seconds
     if given["emit"]:
-        report["emitted"] = emit() if given["tune"] else emitted
-    if given["trace"]:
-        with written(given["trace"]) as path:
-            Path(path).write_text(json.dumps(profile_views.as_trace(report)))
-    if given["plot"]:
-        save_picture(given["plot"], partial(profile_views.draw_roofline, report))
-    click.echo(json.dumps(report) if given["as_json"] else profile_views.as_table(report))
+        report["emitted"] = _emit(plan, device, given) if given["tune"] else emitted
+    _show(report, given)

@@ -3,6 +3,7 @@ import numpy as np
 
 from ...planner.dtypes import itemsize
 from ...planner.errors import EinsumError
+from ...planner.language.network import Operand
 from ...planner.text import plural
 from ...runtime.arrays.blocks import pieces, whole
 from ...runtime.arrays.samples import random_values
@@ -12,6 +13,24 @@ from ..files.names import parse_shape
 from ..files.outputs import Destination
 from ..files.targets import check_apart
 from ..jobs.job import SHAPE_DTYPE
+
+
+def _operand(text: str, dtype: str) -> Operand:
+    operand = parse_shape(text, dtype)
+    if operand is None:
+        raise EinsumError(f"{text!r} is not a shape; write it like 64x128, 64x128:float16, 64 or scalar")
+    return operand
+
+
+def _write_random(operand: Operand, destination: Destination, rng: np.random.Generator) -> None:
+    """A piece at a time, so that the array need not fit in memory."""
+    with (
+        Workspace(destination.folder) as workspace,
+        destination.receiving(operand, workspace, seekable=False) as sink,
+    ):
+        for box, _, size in pieces(whole(operand.shape), operand):
+            values = random_values(rng, size // itemsize(operand.dtype), operand.dtype)
+            sink.write(box, values.view(np.uint8))
 
 
 @click.command("random", short_help="Write seeded random arrays of given shapes.")
@@ -36,22 +55,10 @@ def command(shapes: tuple[str, ...], outputs: tuple[str, ...], dtype: str, seed:
         raise EinsumError(
             f"{plural(len(shapes), 'shape')} but {plural(len(outputs), 'output')}; give one -o for each"
         )
-    operands = []
-    for text in shapes:
-        if (operand := parse_shape(text, dtype)) is None:
-            raise EinsumError(f"{text!r} is not a shape; write it like 64x128, 64x128:float16, 64 or scalar")
-        operands.append(operand)
+    operands = [_operand(text, dtype) for text in shapes]
     destinations = [Destination(name) for name in outputs or [None] * len(shapes)]
     check_apart(x.target for x in destinations)
     for operand, destination in zip(operands, destinations):
         destination.check(operand)
     for place, (operand, destination) in enumerate(zip(operands, destinations)):
-        rng = np.random.default_rng([seed, place])
-        with (
-            Workspace(destination.folder) as workspace,
-            destination.receiving(operand, workspace, False) as sink,
-        ):
-            for box, _, size in pieces(whole(operand.shape), operand):
-                sink.write(
-                    box, random_values(rng, size // itemsize(operand.dtype), operand.dtype).view(np.uint8)
-                )
+        _write_random(operand, destination, np.random.default_rng([seed, place]))

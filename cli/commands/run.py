@@ -53,7 +53,7 @@ def command(output: str | None, **given: Any) -> int:
     request = options.request_from(given)
     if given["cluster"] is None:
         wake(given["device"])
-    parse_device(given["device"])
+    parse_device(given["device"])  # refuses a bad name before any input is read
 
     from ...runtime.arrays.workspace import Workspace
     from ..files.inputs import Inputs
@@ -61,7 +61,8 @@ def command(output: str | None, **given: Any) -> int:
     from ..jobs.job import open_job
     from ..jobs.run import CheckFailed, Settings, check_outside_checkpoint, run
 
-    settings = Settings(options.planning_from(given), *(given[name] for name in Settings._fields[1:]))
+    flags = {name: given[name] for name in Settings._field_defaults}
+    settings = Settings(options.planning_from(given), **flags)
     destination = Destination(output)
     if settings.checkpoint:
         check_outside_checkpoint(destination, settings.checkpoint)

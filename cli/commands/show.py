@@ -26,7 +26,8 @@ def command(names: tuple[str, ...], as_json: bool) -> None:
         for place, name in enumerate(names):
             # An earlier mention of a pipe takes one array, and the last takes the rest.
             takes_one = is_pipe(name) and name in names[place + 1 :]
-            for source in [inputs.open(name)] if takes_one else inputs.every_array(name):
+            sources = [inputs.open(name)] if takes_one else inputs.every_array(name)
+            for source in sources:
                 if as_json:
                     click.echo(json.dumps(facts(source)))
                 else:

@@ -26,10 +26,15 @@ from ..files.names import STANDARD, readings, resolve
 from ..files.outputs import Destination
 from ..options import Planning
 from . import batch_lines
-from .job import open_job, plan_for
+from .job import is_written_in_blocks, open_job, plan_for
 
 _IN_FLIGHT = 3  # jobs that hold memory at once: one finishing, one queued, one starting
-_CACHE_BYTES = 4 << 30
+_QUEUED = _IN_FLIGHT - 2
+_PLANS_KEPT = 256  # not measured
+# Small jobs in flight get one such part of the memory limit, and kept inputs another. Not measured.
+_MEMORY_PARTS = 4
+_CACHE_BYTES = 4 << 30  # of inputs kept on the device, at most. Not measured.
+_BLANK = "\ufeff\0 \t\r\n"  # white space, a byte order mark, and the zero that follows UTF-16's last newline
 
 
 def open_jobs(path: str) -> IO[str]:
@@ -39,37 +44,46 @@ def open_jobs(path: str) -> IO[str]:
 
 @dataclass
 class _Started:
-    reply: dict[str, Any]
+    """A job between its line and its reply."""
+
+    reply: dict[str, Any]  # {"ok": True, "line": 1, "output": "c.npy", "shape": (4, 2), "dtype": "float32"}
     output: str = ""  # its real path
-    transfer: Transfer = field(default_factory=list)
+    transfer: Transfer = field(default_factory=list)  # the result on its way from the device
     commit: ExitStack = field(default_factory=ExitStack)  # closing it delivers the output
 
 
 class Pipeline:
+    """Runs jobs on one device, sharing plans and inputs between them, and replies in the jobs' order.
+
+    While job 1's result is being written, job 2 waits in the queue and job 3 is being started. A job
+    waits for all before it only if it may need their files or their memory.
+    """
+
     def __init__(self, device: Device, planning: Planning, precision: str) -> None:
         self._device, self._planning, self._precision = device, planning, precision
         self._limit = planning.memory_limit or device.default_limit()
-        self._executable = lru_cache(256)(self._prepare)
+        self._executable = lru_cache(_PLANS_KEPT)(self._prepare)
         self._inputs = InputCache(device)
-        self._finishing: queue.Queue[_Started] = queue.Queue(_IN_FLIGHT - 2)
-        self._unfinished: dict[int, _Started] = {}
-        self._all_ok, self._was_large = True, False
-        self._unheard: OSError | None = None
+        self._finishing: queue.Queue[_Started] = queue.Queue(_QUEUED)  # to join it is to wait for all
+        self._unfinished: dict[int, _Started] = {}  # by line number
+        self._all_ok = True
+        self._previous_was_large = False
+        self._reply_error: OSError | None = None  # from writing to standard output; it ends the batch
 
     def run(self, lines: Iterable[str]) -> bool:
         """Whether every job succeeded."""
         threading.Thread(target=self._finish_all, daemon=True).start()
         try:
             for number, text in enumerate(lines, 1):
-                if text.strip("\ufeff\0 \t\r\n"):
+                if text.strip(_BLANK):
                     started = self._unfinished[number] = _Started({"ok": True, "line": number})
                     self._start(text, started)
                     self._finishing.put(started)
-                if self._unheard:
+                if self._reply_error:
                     break
             self._finishing.join()
-            if self._unheard:
-                raise self._unheard
+            if self._reply_error:
+                raise self._reply_error
         except BaseException as error:
             for started in list(self._unfinished.values()):
                 _abandon(started, error)
@@ -77,14 +91,14 @@ class Pipeline:
         return self._all_ok
 
     def _prepare(self, network: Network, precision: str) -> Executable:
-        return Executable(
-            plan_for(network, self._planning, self._device.default_limit()), self._device, precision
-        )
+        plan = plan_for(network, self._planning, self._device.default_limit())
+        return Executable(plan, self._device, precision)
 
     def _start(self, text: str, started: _Started) -> None:
         try:
             fields = batch_lines.decode(text)
-            started.reply |= {"id": fields["id"]} if "id" in fields else {}
+            if "id" in fields:  # before the check, so that a refusal has it too
+                started.reply["id"] = fields["id"]
             self._launch(batch_lines.check(fields), started)
         except Exception as error:  # whatever one job meets, the others still run
             _abandon(started, error)
@@ -93,11 +107,7 @@ class Pipeline:
         request, stack = line.request, started.commit
         self._wait_for_files([*request.inputs, *request.add], line.output)
         destination = Destination(line.output)
-        if (
-            destination.stream
-            and os.path.samestat(os.stat(destination.path), os.fstat(1))
-            and destination.path != os.devnull
-        ):
+        if _is_standard_output(destination):
             raise EinsumError(f"{line.output} is where the replies go; name another output")
         workspace = stack.enter_context(Workspace(destination.folder))
         job = open_job(request, stack.enter_context(Inputs(workspace)))
@@ -105,7 +115,7 @@ class Pipeline:
         self._make_room(executable)
         started.output = os.path.realpath(destination.path)
         started.reply |= {"output": line.output, "shape": job.network.shape, "dtype": job.network.dtype}
-        seekable = executable.plan.stages[-1].stage.blocks > 1
+        seekable = is_written_in_blocks(executable.plan)
         sink = stack.enter_context(destination.receiving(job.result, workspace, seekable))
         started.transfer = executable.start(
             job.sources, sink, Monitor(), workspace.spill, load=self._inputs.load
@@ -122,11 +132,12 @@ class Pipeline:
 
     def _make_room(self, executable: Executable) -> None:
         """Small jobs share the memory with each other and with kept inputs. A large one has it alone."""
-        large = 4 * _IN_FLIGHT * executable.plan.peak_bytes > self._limit
-        if large or self._was_large:
+        part = self._limit // _MEMORY_PARTS
+        large = _IN_FLIGHT * executable.plan.peak_bytes > part
+        if large or self._previous_was_large:
             self._finishing.join()
-        self._was_large = large
-        self._inputs.resize(0 if large else min(self._limit // 4, _CACHE_BYTES))
+        self._previous_was_large = large
+        self._inputs.resize(0 if large else min(part, _CACHE_BYTES))
 
     def _finish_all(self) -> None:
         while True:
@@ -142,8 +153,17 @@ class Pipeline:
                 sys.stdout.write(json.dumps(started.reply) + "\n")
                 sys.stdout.flush()
             except OSError as error:  # nobody hears the replies any more
-                self._unheard = error
+                self._reply_error = error
             self._finishing.task_done()
+
+
+def _is_standard_output(destination: Destination) -> bool:
+    """Under any name, such as /dev/stdout. The null device can take both arrays and replies."""
+    return (
+        destination.stream
+        and os.path.samestat(os.stat(destination.path), os.fstat(1))
+        and destination.path != os.devnull
+    )
 
 
 def _leads_elsewhere(text: str) -> bool:
@@ -160,14 +180,17 @@ def _leads_elsewhere(text: str) -> bool:
 
 def _nameless(network: Network) -> Network:
     """Jobs that differ only in their files share a plan."""
-    operands, addends = (tuple(x._replace(name="") for x in xs) for xs in (network.operands, network.addends))
+    operands = tuple(x._replace(name="") for x in network.operands)
+    addends = tuple(x._replace(name="") for x in network.addends)
     return network._replace(operands=operands, addends=addends)
 
 
 def _abandon(started: _Started, error: BaseException) -> None:
+    """Unwind a job's files as if it had raised `error`, and make that its reply."""
     try:
         started.commit.__exit__(type(error), error, error.__traceback__)
-    except OSError as named:
+    except OSError as named:  # `Destination` raises a disk's error again, with the output's name
         error = named
     kept: dict[str, Any] = {key: started.reply[key] for key in ("line", "id") if key in started.reply}
-    started.reply, started.transfer = {"ok": False, **kept, "error": describe(error)}, []
+    started.reply = {"ok": False, **kept, "error": describe(error)}
+    started.transfer = []

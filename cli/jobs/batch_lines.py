@@ -14,9 +14,15 @@ from ..repeats import note_repeated
 
 
 class Line(NamedTuple):
+    """One job.
+
+    {"equation": "ij->i", "inputs": ["a.npy"], "output": "sums.npy", "scale": "2j"} is
+    Line(Request("ij->i", ["a.npy"], scale=2j), "sums.npy", None).
+    """
+
     request: Request
-    output: str
-    precision: str | None
+    output: str  # as -o takes it, but never -
+    precision: str | None  # none leaves it to the batch's --precision
 
 
 def _is_name(value: Any) -> bool:
@@ -24,7 +30,7 @@ def _is_name(value: Any) -> bool:
 
 
 def _is_number(value: Any) -> bool:
-    return type(value) in (int, float, str)
+    return type(value) in (int, float, str)  # `isinstance` would take true and false for ints
 
 
 def _as_list(value: Any) -> list[Any]:
@@ -32,6 +38,7 @@ def _as_list(value: Any) -> list[Any]:
 
 
 _ADDING = ("add", "add_scale")  # each takes one value or a list
+# For each field, a test of its value, and what a refusal says that it must be.
 _FIELDS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "equation": (lambda x: isinstance(x, str), "a string"),
     "inputs": (lambda x: isinstance(x, list) and all(map(_is_name, x)), "a list of file names"),
@@ -53,7 +60,9 @@ _FIELDS: dict[str, tuple[Callable[[Any], bool], str]] = {
 def _with_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """A field that stands twice means what an option does: every `add` counts, and otherwise the last."""
     fields = dict(pairs)
-    for key, count in Counter(key for key, _ in pairs).items() if len(fields) < len(pairs) else ():
+    if len(fields) == len(pairs):
+        return fields
+    for key, count in Counter(key for key, _ in pairs).items():
         if key in _ADDING:
             fields[key] = [x for name, value in pairs if name == key for x in _as_list(value)]
         elif count > 1:
@@ -62,7 +71,8 @@ def _with_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def decode(text: str) -> dict[str, Any]:
-    if "\0" in text:
+    """A line's fields, not yet checked. One that is null counts as left out."""
+    if "\0" in text:  # as in UTF-16
         raise EinsumError("the line is not UTF-8 text; save the jobs as UTF-8")
     try:
         fields = json.loads(text.lstrip("\ufeff"), object_pairs_hook=_with_repeats)

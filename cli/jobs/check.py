@@ -26,16 +26,24 @@ from ...runtime.measure.reference.schedule import Schedule, schedule_for
 from ..options import Request
 from .job import Job
 
-_TF32_EPSILON = 2.0**-10
+# Roundings of the accumulating type that an element is allowed: see "Checking a result" in docs/equations.md.
+_SPARE_ROUNDINGS = 16  # beyond one for each operand; a margin, not measured
+_ROUNDINGS_PER_ROOT = 1 / 4  # K independent roundings grow as the root of K; the factor is not measured
+_TF32_EPSILON = 2.0**-10  # it keeps 10 bits of the fraction
 _TERMS_PER_TRUNCATION = 8  # tensor cores cut their total short after adding so many, or more
 _LEAST_RERUN_BYTES = 64 << 20  # a limit that just fits the job may not fit it in double precision
 _FAILED = "check failed, so nothing was written"
 
 
 class _Tolerance(NamedTuple):
+    """How far an element may be from the reference.
+
+    For the element 100 - 99, `_Tolerance(1e-6, 1e-3, 0)` allows 1e-6 * 199 + 1e-3 * 1.
+    """
+
     share: float  # of the sum of the terms' magnitudes
     own_share: float  # of the element's own magnitude
-    least: float
+    least: float  # the dtype's smallest step, which is all that is left near zero
 
     def of(self, wanted: Array, magnitudes: Array) -> Array:
         own = self.own_share * abs(wanted) if self.own_share else 0  # and never 0 times inf
@@ -48,7 +56,8 @@ def formula_of(request: Request, job: Job) -> Formula:
     operands, others = job.sources[:count], job.sources[count:]
     terms, output = read_equation(request.equation, request.words, [len(x.operand.shape) for x in operands])
     scale = None if request.scale is None else others.pop(0)
-    added = list(zip(others[::2], others[1::2]))
+    addends, weights = others[::2], others[1::2]
+    added = list(zip(addends, weights))
     return Formula(terms, output, operands, job.network.dtype, request.conj, scale, added)
 
 
@@ -58,10 +67,8 @@ def check(
     """Whether the result is within tolerance, and a line that says so and against what."""
     formula, dtype = formula_of(request, job), job.network.dtype
     if result.operand.shape != formula.shape:
-        return (
-            False,
-            f"{_FAILED}: the result is {show_shape(job.result.shape)}, not {show_shape(formula.shape)}",
-        )
+        shapes = f"{show_shape(job.result.shape)}, not {show_shape(formula.shape)}"
+        return False, f"{_FAILED}: the result is {shapes}"
     tolerance = None if is_exact(dtype) else _tolerance(plan, precision)
     rerun_name = f"a rerun in {double(dtype)} on the CPU"
     schedule = schedule_for(formula)
@@ -69,9 +76,8 @@ def check(
         found = _against_rerun(job, plan, result, workspace, tolerance)
         return _verdict(found, f"{rerun_name}, which shares the planner (NumPy would take too long)", dtype)
     by_numpy = _against_numpy(formula, schedule, result, tolerance)
-    numpy_name = "numpy.einsum on " + (
-        "every element" if schedule.whole else f"a sample of {by_numpy.elements:,}"
-    )
+    covered = "every element" if schedule.whole else f"a sample of {by_numpy.elements:,}"
+    numpy_name = f"numpy.einsum on {covered}"
     if by_numpy.different or (schedule.whole and not by_numpy.unsettled):
         return _verdict(by_numpy, numpy_name, dtype)
     by_rerun = _against_rerun(job, plan, result, workspace, tolerance)
@@ -84,19 +90,23 @@ def check(
 def _tolerance(plan: Plan, precision: str) -> _Tolerance:
     dtype, operands = plan.network.dtype, len(plan.network.operands)
     steps = [step for x in plan.stages for step, _ in contractions(x.stage, None)]
-    sums = [step.size(step.summed) for step in steps]
-    epsilon, last_rounding = float(limits(accumulator(dtype)).eps), 0.0
-    share = (operands + 16 + sum(map(sqrt, sums)) / 4) * epsilon
+    term_counts = [step.size(step.summed) for step in steps]
+    epsilon = float(limits(accumulator(dtype)).eps)
+    roundings = operands + _SPARE_ROUNDINGS + sum(map(sqrt, term_counts)) * _ROUNDINGS_PER_ROOT
+    share = roundings * epsilon
+    own_share = 0.0
     if dtype in HALVES:
+        half_epsilon = float(limits(dtype).eps)
         # The result's own rounding is of its value. Against its terms' magnitudes, it would pass anything.
-        last_rounding = float(limits(dtype).eps)
-        stored = sum(step.output.dtype in HALVES for step in steps[:-1])
-        scaled = sum(len(step.operands[2:]) for step in steps if step.compute in HALVES)
-        on_the_way = (stored + scaled) * last_rounding + sum(sums) / _TERMS_PER_TRUNCATION * epsilon
-        share += min(on_the_way, operands * last_rounding)
+        own_share = half_epsilon
+        rounded_intermediates = sum(step.output.dtype in HALVES for step in steps[:-1])
+        fused_factors = sum(len(step.operands[2:]) for step in steps if step.compute in HALVES)
+        truncations = sum(term_counts) / _TERMS_PER_TRUNCATION
+        on_the_way = (rounded_intermediates + fused_factors) * half_epsilon + truncations * epsilon
+        share += min(on_the_way, operands * half_epsilon)
     if precision == "fast" and real(accumulator(dtype)) == "float32":
-        share += 2 * operands * _TF32_EPSILON
-    return _Tolerance(share, last_rounding, float(limits(dtype).smallest_subnormal))
+        share += 2 * operands * _TF32_EPSILON  # each product cuts both of its sides to TF32
+    return _Tolerance(share, own_share, least=float(limits(dtype).smallest_subnormal))
 
 
 def _against_numpy(
@@ -105,12 +115,9 @@ def _against_numpy(
     found = Comparison(any_order=True)
     magnitudes = (tile for _, tile in Evaluation(formula, schedule, magnitudes=True).tiles())
     for indices, wanted in Evaluation(formula, schedule).tiles():
-        found.add(
-            indices,
-            gather(result, indices),
-            wanted,
-            tolerance.of(wanted, next(magnitudes)) if tolerance else 0,
-        )
+        got = gather(result, indices)
+        allowed = tolerance.of(wanted, next(magnitudes)) if tolerance else 0
+        found.add(indices, got, wanted, allowed)
     return found
 
 

@@ -21,10 +21,17 @@ from ..files.names import parse_shape, resolve
 from ..options import Planning, Request, parse_path
 
 SHAPE_DTYPE = "float32"  # of a bare shape that names none
+_NETWORKS_KEPT = 256  # for a batch, whose jobs often repeat. Not measured.
 
 
 class Job(NamedTuple):
-    network: Network
+    """A request with its inputs opened.
+
+    `einsum 'ij,jk->ik' a.npy b.npy --scale 2 --add c.npy` has the sources a, b, 2, c and 1. Each number is
+    an array with no axes.
+    """
+
+    network: Network  # all that the planner sees
     sources: list[Source]  # the operands, any scale, then each addend and its weight
 
     @property
@@ -36,8 +43,10 @@ def open_job(request: Request, inputs: Inputs, from_shape: Callable[[Operand], S
     """With `from_shape`, an operand that is no file may be a bare shape."""
 
     def source_of(text: str) -> Source:
-        shape = parse_shape(text, request.dtype or SHAPE_DTYPE) if from_shape and not resolve(text) else None
-        return from_shape(shape) if from_shape and shape else inputs.open(text)
+        if from_shape is None or resolve(text):
+            return inputs.open(text)
+        shape = parse_shape(text, request.dtype or SHAPE_DTYPE)
+        return from_shape(shape) if shape else inputs.open(text)  # which refuses it as a missing file
 
     sources = [source_of(text) for text in _operand_names(request, inputs)]
     for index in request.conj:
@@ -51,7 +60,7 @@ def open_job(request: Request, inputs: Inputs, from_shape: Callable[[Operand], S
     added = [source_of(text) for text in request.add]
     scalars = [x for x in (request.scale, *request.add_scale) if x is not None]
     dtype = result_dtype((x.operand.dtype for x in sources + added), request.dtype, scalars)
-    network = _network(request.equation, operands, dtype, request.words)
+    network = _cached_network_of(request.equation, operands, dtype, request.words)
     if request.scale is not None:
         network = network._replace(scaled=True)
         sources.append(_scalar(request.scale, dtype, "the scale"))
@@ -61,7 +70,7 @@ def open_job(request: Request, inputs: Inputs, from_shape: Callable[[Operand], S
     return Job(network, sources)
 
 
-_network = lru_cache(256)(network_of)
+_cached_network_of = lru_cache(_NETWORKS_KEPT)(network_of)
 
 
 def _weights(request: Request) -> Sequence[complex]:
@@ -86,8 +95,10 @@ def _operand_names(request: Request, inputs: Inputs) -> Sequence[str]:
             parse(request.equation, words=True)
             return request.inputs  # binding will tell whether to suggest --words
         raise error  # before any pipe is read
-    lone = len(request.inputs) == 1 < terms and container_at(request.inputs[0]) == "npz"
-    members = inputs.all_members(request.inputs[0]) if lone else []
+    one_for_many = len(request.inputs) == 1 and terms > 1
+    if not one_for_many or container_at(request.inputs[0]) != "npz":
+        return request.inputs
+    members = inputs.all_members(request.inputs[0])
     if members and len(members) != terms:
         raise EinsumError(
             f"the equation has {terms} terms, but {request.inputs[0]} holds {len(members)} arrays"
@@ -98,9 +109,8 @@ def _operand_names(request: Request, inputs: Inputs) -> Sequence[str]:
 def _scalar(value: complex, dtype: str, name: str) -> MemoryArray:
     try:
         if is_exact(dtype) and isinstance(value, int):
-            return MemoryArray(
-                np.array(value % 2**64, np.uint64).astype(dtype), name
-            )  # wraps, as the sums do
+            wrapped = np.array(value % 2**64, np.uint64).astype(dtype)  # as the sums wrap
+            return MemoryArray(wrapped, name)
         with np.errstate(all="ignore"):
             return MemoryArray(np.array(value, numpy_dtype(accumulator(dtype))), name)
     except OverflowError:
@@ -109,9 +119,9 @@ def _scalar(value: complex, dtype: str, name: str) -> MemoryArray:
 
 def plan_for(network: Network, planning: Planning, free: int | None = None) -> Plan:
     """`free` is the device's default limit, which holds where the user sets none."""
-    pairs = (
-        None if planning.path is None else tuple(from_path(parse_path(planning.path), len(network.operands)))
-    )
+    pairs = None
+    if planning.path is not None:
+        pairs = tuple(from_path(parse_path(planning.path), len(network.operands)))
     limit = planning.memory_limit or free
     try:
         plan = make_plan(network, Options(planning.minimize, planning.effort, planning.seed, limit, pairs))
@@ -121,6 +131,11 @@ def plan_for(network: Network, planning: Planning, free: int | None = None) -> P
         raise _no_room(error.least, free, "even when sliced") from None
     require_room(plan, free)
     return plan
+
+
+def is_written_in_blocks(plan: Plan) -> bool:
+    """Then the result's parts may come in any order, and its sink must be able to seek."""
+    return plan.stages[-1].stage.blocks > 1
 
 
 def require_room(plan: Plan, free: int | None) -> None:

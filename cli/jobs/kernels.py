@@ -1,7 +1,9 @@
 """A plan's kernels without running it: for the cache, and for reading."""
 
+from collections.abc import Iterator
 from itertools import product
 
+from ...planner.memory.stage import Stage
 from ...planner.plan import Plan
 from ...runtime.compile.compiler import triton_release
 from ...runtime.compile.tuning import Winners
@@ -22,13 +24,27 @@ def target_gpu(named: str | None, device: Device) -> Gpu:
 
 def launches_of(plan: Plan, gpu: Gpu, precision: str) -> list[Launch]:
     """One for each distinct kernel, those of the smaller slices at the edges included."""
-    winners, found = Winners(gpu), {}
+    winners = Winners(gpu)
+    by_variant = {}
     for _, _, stage in plan.stages:
-        sizes = [{chunk, stage.network.extents[label] % chunk or chunk} for label, chunk in stage.slices]
-        for chunks in product(*map(sorted, sizes)):
-            extents = dict(enumerate(stage.extents)) | {x.label: n for x, n in zip(stage.slices, chunks)}
-            for step, scratch in contractions(stage, plan.memory_limit, list(extents.values())):
-                if 0 not in step.extents:
-                    for launch in schedule(step, winners.choose(step, precision, scratch), gpu).launches:
-                        found[launch.variant()] = launch
-    return list(found.values())
+        for extents in _slice_extents(stage):
+            for step, scratch in contractions(stage, plan.memory_limit, extents):
+                if 0 in step.extents:
+                    continue
+                choice = winners.choose(step, precision, scratch)
+                for launch in schedule(step, choice, gpu).launches:
+                    by_variant[launch.variant()] = launch
+    return list(by_variant.values())
+
+
+def _slice_extents(stage: Stage) -> Iterator[list[int]]:
+    """Every label's extent, for each shape that a slice has. 100 in chunks of 32 gives both 4 and 32."""
+    sizes_by_label = []
+    for label, chunk in stage.slices:
+        last_chunk = stage.network.extents[label] % chunk or chunk
+        sizes_by_label.append(sorted({chunk, last_chunk}))
+    for sizes in product(*sizes_by_label):
+        extents = list(stage.extents)
+        for (label, _), size in zip(stage.slices, sizes):
+            extents[label] = size
+        yield extents

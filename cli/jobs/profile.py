@@ -41,11 +41,11 @@ def run_once(job: Job, plan: Plan, device: Device, precision: str, monitor: Moni
             _ = source.array  # making random data is not reading
     with (
         Workspace() as workspace,
-        Destination(workspace.path()).receiving(job.result, workspace, True) as sink,
+        Destination(workspace.path()).receiving(job.result, workspace, seekable=True) as sink,
     ):
-        leaving = Executable(plan, device, precision).start(job.sources, sink, monitor)
+        transfer = Executable(plan, device, precision).start(job.sources, sink, monitor)
         with monitor.phase("write"):
-            wait(leaving)
+            wait(transfer)
 
 
 def arrays_of(job: Job) -> list[Array]:
@@ -59,6 +59,7 @@ def for_peers(network: Network, arrays: Sequence[Array]) -> list[Array]:
 
 
 def time_peer(name: str, peer: Peer, repeats: int, reference: Reference, ours: float) -> dict[str, Any]:
+    """Another library's entry in the report. `ours` is this tool's seconds for the same einsum."""
     facts: dict[str, Any] = {"name": name, "version": peer.version}
     try:
         timing = measure(peer.clock, peer.work, repeats)
@@ -82,10 +83,9 @@ def report(
     compared = reference.compare(profiled.result)
     peers = []
     for name in dict.fromkeys(against):
-        device.reserve(0)
-        peer = open_peer(
-            name, in_letters(parse(request.equation, request.words)), for_peers(network, arrays), device
-        )
+        device.reserve(0)  # gives the buffers that are kept for reuse back, for the peer
+        equation = in_letters(parse(request.equation, request.words))
+        peer = open_peer(name, equation, for_peers(network, arrays), device)
         peers.append(time_peer(name, peer, profiler.repeats, reference, profiled.total.seconds))
     device.reserve(device.default_limit())
     return {
@@ -113,9 +113,11 @@ def emit(plan: Plan, gpu: Gpu, precision: str, folder: str) -> list[str]:
         os.makedirs(folder, exist_ok=True)
     except OSError as error:
         raise EinsumError(f"cannot make the folder {folder}: {error.strerror}") from error
-    compiler, files = Compiler(gpu.capability), []
-    for number, compiled in enumerate([compiler.listed(x) for x in launches_of(plan, gpu, precision)], 1):
-        binary = compiled.result()
+    compiler = Compiler(gpu.capability)
+    compiling = [compiler.listed(x) for x in launches_of(plan, gpu, precision)]  # side by side
+    files = []
+    for number, future in enumerate(compiling, 1):
+        binary = future.result()
         for suffix, text in (("ptx", binary.ptx), ("sass", binary.sass)):
             files.append(os.path.join(folder, f"{number:02}-{binary.name}.{suffix}"))
             with written(files[-1]) as path:
