@@ -15,6 +15,7 @@ from distributed.comm.core import CommClosedError
 
 from ...planner.errors import DeviceError, EinsumError
 from ...planner.language.network import Operand
+from ...planner.memory.stage import ceil_div
 from ...planner.plan import Plan
 from ..arrays.blocks import files_of
 from ..arrays.file_array import FileArray
@@ -25,10 +26,15 @@ from ..execute.saved_progress import Progress
 from ..execute.slices import Input
 from . import tasks
 
-# Both are fixed, so that the order of additions never depends on how many workers there are.
-_PARTIAL_SUMS = 64
-_MOST_TASKS = 4096
+# Both are fixed, so that the order of additions never depends on how many workers there are. Not measured.
+_PARTIAL_SUMS = 64  # a stage of fewer blocks cuts their sums, to have about this many tasks
+_MOST_TASKS = 4096  # a stage of more blocks gives each task several
 _WORKER_SHARE = 0.5  # of Dask's own limit for a worker, which also holds partial sums and is killed near it
+_CORES_PER_WORKER = 4  # in a local cluster without GPUs. Not measured.
+
+# Dask runs the higher first. Tasks that use sums up go before those that make more, so that few are held.
+_ADD_PRIORITY = 1
+_FINISH_PRIORITY = 2
 
 
 @contextmanager
@@ -76,7 +82,7 @@ def _local_gpus(device: str) -> int:
 
 def _local_cluster(gpus: int) -> Any:
     cores = len(os.sched_getaffinity(0))
-    workers = gpus or min(cores, max(2, cores // 4))
+    workers = gpus or min(cores, max(2, cores // _CORES_PER_WORKER))
     threads = str(max(1, cores // workers))
     return distributed.LocalCluster(
         n_workers=workers,
@@ -92,6 +98,8 @@ def _local_cluster(gpus: int) -> Any:
 
 
 class Cluster:
+    """Runs a plan as `Executable` does, on a scheduler's workers. `connect` makes one."""
+
     def __init__(self, client: Any, placement: tasks.Placement) -> None:
         self.client, self.placement = client, placement
         self._workers = client.scheduler_info(n_workers=-1)["workers"]
@@ -118,12 +126,13 @@ class Cluster:
 
     def default_limit(self) -> int:
         """What the smallest worker can give. Those that share a machine's memory, or a GPU, divide it."""
-        memories = {
+        memories = {  # the GPU or the machine whose memory each worker uses
             worker: found.gpu or self._workers[worker]["host"]
             for worker, found in self._surveyed.items()
             if worker in self._workers
         }
-        sharing, limits = Counter(memories.values()), []
+        sharing = Counter(memories.values())
+        limits = []
         for worker, memory in memories.items():
             found, dask_limit = self._surveyed[worker], self._workers[worker]["memory_limit"]
             limits.append(found.limit // sharing[memory])
@@ -146,9 +155,15 @@ class Cluster:
             for worker, found in self._survey(paths).items():
                 if found.unseen:
                     raise tasks.unseen(worker, found.unseen[0])
-            stage, known = plan.stages[number].stage, progress(number) if progress else None
             work = tasks.Work(
-                uuid.uuid4().hex, stage, taken, target, self.placement, precision, plan.memory_limit, known
+                token=uuid.uuid4().hex,
+                stage=plan.stages[number].stage,
+                inputs=taken,
+                output=target,
+                placement=self.placement,
+                precision=precision,
+                limit=plan.memory_limit,
+                progress=progress(number) if progress else None,
             )
             with monitor.phase("kernels"):
                 self._run_stage(work, monitor)
@@ -156,6 +171,12 @@ class Cluster:
                 self.client.run(tasks.forget, work.token, on_error="ignore")
 
     def _run_stage(self, work: tasks.Work, monitor: Monitor) -> None:
+        """Tasks take whole blocks or, where blocks are few, runs of one block's slices.
+
+        With 2 blocks of 100 slices, each block is cut into 25 runs of 4. Their sums are added in pairs, and a
+        last task closes the block and writes it.
+        """
+
         def submit(function: Callable[..., object], *arguments: object, priority: int = 0) -> Any:
             return self.client.submit(function, *arguments, pure=False, priority=priority)
 
@@ -163,36 +184,37 @@ class Cluster:
         count = stage.slices_per_block
         blocks = [x for x in range(stage.blocks) if not (work.progress and work.progress.has_block(x))]
         monitor.slices_skipped += (stage.blocks - len(blocks)) * count
-        length = -(-count // -(-_PARTIAL_SUMS // stage.blocks))
+        most_runs = ceil_div(_PARTIAL_SUMS, stage.blocks)  # in a block
+        run_length = ceil_div(count, most_runs)
         slices: dict[str, int] = {}  # that each watched task stands for
         watched = distributed.as_completed(loop=self.client.loop)
 
-        def watch(future: Any, weight: int) -> Any:
-            slices[future.key] = weight
+        def watch(future: Any, slice_count: int) -> Any:
+            slices[future.key] = slice_count
             watched.add(future)
             return future
 
-        if length == count:
-            step = -(-len(blocks) // _MOST_TASKS) or 1
-            for i in range(0, len(blocks), step):
-                watch(
-                    submit(tasks.run_blocks, shared, blocks[i : i + step]), len(blocks[i : i + step]) * count
-                )
+        if run_length == count:
+            blocks_per_task = max(1, ceil_div(len(blocks), _MOST_TASKS))
+            for i in range(0, len(blocks), blocks_per_task):
+                group = blocks[i : i + blocks_per_task]
+                watch(submit(tasks.run_blocks, shared, group), len(group) * count)
         else:
             for block in blocks:
                 positions = range(block * count, (block + 1) * count)
-                runs = [positions[i : i + length] for i in range(0, count, length)]
+                runs = [positions[i : i + run_length] for i in range(0, count, run_length)]
                 sums = [watch(submit(tasks.partial_sum, shared, run), len(run)) for run in runs]
                 while len(sums) > 1:  # a fixed tree, added as soon as it can be, so that few sums are held
-                    pairs = [submit(tasks.add, a, b, priority=1) for a, b in zip(sums[::2], sums[1::2])]
-                    sums = pairs + sums[2 * len(pairs) :]
+                    pairs = [
+                        submit(tasks.add, a, b, priority=_ADD_PRIORITY) for a, b in zip(sums[::2], sums[1::2])
+                    ]
+                    sums = pairs + sums[2 * len(pairs) :]  # an odd one waits for the next level
+                starts = [run.start for run in runs]
                 watch(
-                    submit(
-                        tasks.finish_block, shared, block, sums.pop(), [run.start for run in runs], priority=2
-                    ),
-                    0,
+                    submit(tasks.finish_block, shared, block, sums.pop(), starts, priority=_FINISH_PRIORITY),
+                    slice_count=0,
                 )
         for future in watched:
             if future.status != "finished":
-                future.result()
+                future.result()  # for its error: a finished task's result would be fetched for nothing
             monitor.advanced(slices[future.key])

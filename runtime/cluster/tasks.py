@@ -21,28 +21,30 @@ from ..execute.slices import Input, Output, PreparedStage, Runner
 
 
 class Placement(NamedTuple):
-    device: str
-    launcher: str
+    """Which device each worker opens."""
+
+    device: str  # as `--device` takes it
+    launcher: str  # as `--launcher` takes it
     by_name: bool  # whether a worker's name is the index of its GPU
 
 
 class Work(NamedTuple):
     """One stage of one job."""
 
-    token: str
+    token: str  # unique; a worker keeps its `Runner` under this
     stage: Stage
     inputs: Sequence[Input]
     output: Output
     placement: Placement
     precision: str
-    limit: int | None
-    progress: Progress | None
+    limit: int | None  # bytes on each worker's device
+    progress: Progress | None  # if the job has a checkpoint
 
 
 class Survey(NamedTuple):
     """What a worker tells of itself."""
 
-    device: str
+    device: str  # the name of the one that it opened
     gpu: str | None  # its UUID: workers that each see one GPU all call it cuda:0
     limit: int  # the memory that it could use if it were alone
     unseen: list[str]  # the paths that it cannot see
@@ -58,6 +60,7 @@ def _device(placement: Placement, worker_name: object) -> Device:
 
 
 def survey(placement: Placement, paths: Sequence[str], dask_worker: object) -> Survey:
+    """Dask passes the worker to an argument of this name."""
     device = _device(placement, getattr(dask_worker, "name", 0))
     gpu = gpu_uuid(device.index) if isinstance(device, GpuDevice) else None
     return Survey(device.name, gpu, device.default_limit(), [x for x in paths if not os.path.exists(x)])
@@ -74,6 +77,7 @@ def shared(work: Work) -> Work:
 
 @contextmanager
 def _runner(work: Work) -> Iterator[Runner]:
+    """The last task's runner, if that was of the same work and ended well, or else a new one."""
     from distributed import get_worker
 
     with _ONE_TASK:
@@ -82,9 +86,8 @@ def _runner(work: Work) -> Iterator[Runner]:
         if runner is None:
             device = _device(work.placement, get_worker().name)
             device.reserve(work.limit or device.default_limit())
-            runner = Runner(
-                PreparedStage(work.stage, device, work.precision, work.limit), work.inputs, Monitor()
-            )
+            prepared = PreparedStage(work.stage, device, work.precision, work.limit)
+            runner = Runner(prepared, work.inputs, Monitor())
         try:
             yield runner
         except FileNotFoundError as error:
@@ -109,6 +112,7 @@ def _write(work: Work, runner: Runner, block: int, total: Buffer, starts: Sequen
 
 
 def run_blocks(work: Work, blocks: Sequence[int]) -> None:
+    """Compute whole blocks, and write them."""
     count = work.stage.slices_per_block
     with _runner(work) as runner:
         for block in blocks:
@@ -117,6 +121,7 @@ def run_blocks(work: Work, blocks: Sequence[int]) -> None:
 
 
 def partial_sum(work: Work, positions: range) -> Array:
+    """The total of some of a block's slices, in host memory, where Dask can move it."""
     with _runner(work) as runner:
         operand = runner.total_operand(positions.start // work.stage.slices_per_block)
         total = np.empty(operand.shape, numpy_dtype(operand.dtype))
@@ -131,6 +136,7 @@ def add(first: Array, second: Array) -> Array:
 
 
 def finish_block(work: Work, block: int, total: Array, starts: Sequence[int]) -> None:
+    """Close a block and write it. `starts` has the first position of each partial sum in `total`."""
     with _runner(work) as runner:
         buffer, transfer = runner.device.load(MemoryArray(total), whole(total.shape), runner.monitor.moved)
         wait(transfer)

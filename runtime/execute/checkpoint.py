@@ -35,28 +35,40 @@ from ..folders import locked, replacing, write_text
 from .saved_progress import Progress
 
 FORMAT, VERSION = "triton-einsum checkpoint", 2
-_OURS = re.compile(r"stage-\d+\.npy|(done|sum)-\d+-\d+|\..*\.partial")
+# The stages' files, and what an interrupted write leaves. Files of other names in the folder are left alone.
+_PROGRESS_FILES = re.compile(r"stage-\d+\.npy|(done|sum)-\d+-\d+|\..*\.partial")
 
 
 def fingerprint(source: Source) -> dict[str, Any]:
     """A file is known by its size, its time and the ends of the array; anything else by all of its data."""
     operand, status = source.operand, getattr(source, "status", None)
     boxes = [box for box, _, _ in pieces(whole(operand.shape), operand)]
+    if status:
+        boxes = boxes[:1] + boxes[-1:]
     digest = hashlib.sha256()
-    for box in boxes[:1] + boxes[-1:] if status else boxes:
+    for box in boxes:
         digest.update(read_block(source, box).tobytes())
     place = [*stamp_of(status), getattr(source, "place", None)] if status else None
-    return {"file": json.loads(json.dumps(place)), "sha256": digest.hexdigest()}
+    as_read_back = json.loads(json.dumps(place))  # with lists for tuples, so that it equals a saved one
+    return {"file": as_read_back, "sha256": digest.hexdigest()}
 
 
 class Checkpoint:
+    """One job's folder. While it is `held`, the job
+
+    1. asks for the `saved_plan`, and makes a plan if there is none;
+    2. calls `begin` with that plan;
+    3. runs each stage into its `stage_file`, with its `progress`;
+    4. calls `remove`, once the result is safe.
+    """
+
     def __init__(self, folder: str, network: Network, inputs: Sequence[Source], precision: str) -> None:
         self.folder, self._inputs = Path(folder).absolute(), inputs
         self._file = self.folder / "checkpoint.json"
         self._network = network
         options = {"precision": precision, "conjugate": [x.conjugate for x in network.operands]}
         self._job: dict[str, Any] = {"inputs": [fingerprint(source) for source in inputs], "options": options}
-        self._unchecked = False
+        self._unchecked = False  # whether version 1 began it, so that some files may have no checksum
         self._misread: list[str] = []  # the inputs whose stored numbers version 1 took for their values
 
     @contextmanager
@@ -113,9 +125,8 @@ class Checkpoint:
             pairs = zip(stored["operands"], network.operands)
             misread = [(was, now) for was, now in pairs if now.name in self._misread]
             reshaped = any(tuple(was["shape"]) != now.shape for was, now in misread)
-            recast = stored["dtype"] != network.dtype or any(
-                was["dtype"] != now.dtype for was, now in misread
-            )
+            result_recast = stored["dtype"] != network.dtype
+            recast = result_recast or any(was["dtype"] != now.dtype for was, now in misread)
             # A stored equation leaves out axes of size 1, so it can be compared only for the same shapes.
             if reshaped or (recast and stored["equation"] == str(network)):
                 return None
@@ -139,6 +150,7 @@ class Checkpoint:
                 )
 
     def _matches_version_1(self, source: LibraryArray, was: dict[str, Any], now: dict[str, Any]) -> bool:
+        """Version 1's "file" was `[size, time, [member, indices]]`, with nothing of linked files."""
         size, time, (member, indices, *_linked) = now["file"]
         if source.stored and not source.stored.same_axes:  # its indices counted other elements
             indices = was["file"][2][1] if was["file"] else None
@@ -165,6 +177,7 @@ class Checkpoint:
         self._plan = plan
 
     def stage_file(self, number: int, operand: Operand) -> FileArray:
+        """A stage's output. One that is missing or has the wrong size is made afresh, with no block done."""
         path = self.folder / f"stage-{number}.npy"
         file = FileArray.at(str(path), operand)
         if not path.exists() or path.stat().st_size != file.end:
@@ -186,7 +199,7 @@ class Checkpoint:
 
     def _discard_progress(self) -> None:
         for path in self.folder.iterdir():
-            if _OURS.fullmatch(path.name):
+            if _PROGRESS_FILES.fullmatch(path.name):
                 path.unlink()
 
 

@@ -19,21 +19,34 @@ def stages(
 ) -> Iterator[tuple[int, list[Input], Output]]:
     """Each stage's number, inputs and output. `spill` makes the file for a stage that is not the last."""
     count = len(plan.network.operands)
-    tensors: dict[int, Input] = dict(enumerate(inputs[:count]))
+    operands, scale_and_addends = inputs[:count], inputs[count:]
+    tensors: dict[int, Input] = dict(enumerate(operands))  # by node, those that no stage has read yet
     for number, (nodes, root, stage) in enumerate(plan.stages):
         taken = [tensors.pop(node) for node in nodes]
         if number + 1 == len(plan.stages):
-            yield number, [*taken, *inputs[count:]], output
+            yield number, [*taken, *scale_and_addends], output
         else:
             assert spill is not None
-            tensors[root] = file = spill(
-                number, Operand(stage.network.shape, stage.network.dtype, f"stage {number}")
-            )
+            file = spill(number, Operand(stage.network.shape, stage.network.dtype, f"stage {number}"))
+            tensors[root] = file
             yield number, taken, file
 
 
 class Executable:
-    """A plan on a device. It can run many times, and prepares its kernels once."""
+    """A plan on a device. It can run many times, and prepares its kernels once.
+
+    >>> import numpy as np
+    >>> from triton_einsum.planner.language.network import network_of
+    >>> from triton_einsum.planner.plan import Options, make_plan
+    >>> from triton_einsum.runtime.arrays.blocks import MemoryArray
+    >>> from triton_einsum.runtime.devices.cpu.device import CpuDevice
+    >>> inputs = [MemoryArray(np.array([[1.0, 2.0], [3.0, 4.0]])), MemoryArray(np.array([10.0, 1.0]))]
+    >>> plan = make_plan(network_of("ij,j->i", [x.operand for x in inputs], "float64"), Options())
+    >>> output = MemoryArray(np.empty(2))
+    >>> wait(Executable(plan, CpuDevice(), "full").start(inputs, output, Monitor()))
+    >>> output.array.tolist()
+    [12.0, 34.0]
+    """
 
     def __init__(self, plan: Plan, device: Device, precision: str) -> None:
         self.plan, self.device = plan, device
@@ -50,7 +63,8 @@ class Executable:
     ) -> Transfer:
         """Compute everything. The last block may still be on its way to the output when this returns.
 
-        `inputs` are the operands, any scale, then each addend and its weight.
+        `inputs` are the operands, any scale, then each addend and its weight. `progress` gives a stage's
+        part of a checkpoint, by its number. `load` stands in for the device's, as an `InputCache`'s does.
         """
         if self.plan.memory_limit:
             self.device.reserve(self.plan.memory_limit)
@@ -64,6 +78,7 @@ class Executable:
 
 
 def _run_stage(runner: Runner, output: Output, progress: "Progress | None") -> Transfer:
+    """Each block is written while the next is computed. Returns the last one's transfer."""
     stage, monitor = runner.stage, runner.monitor
     count = stage.slices_per_block
     leaving: Transfer = []
@@ -78,7 +93,7 @@ def _run_stage(runner: Runner, output: Output, progress: "Progress | None") -> T
         with monitor.phase("write"):
             wait(leaving)
         leaving = runner.store(block, result, output)
-        del total, result
+        del total, result  # or they would stay allocated through the next block
         if progress:
             with monitor.phase("write"):
                 wait(leaving)

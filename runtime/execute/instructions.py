@@ -9,11 +9,13 @@ from ..devices.base import Buffer, Device, Routine
 
 
 class Instruction(NamedTuple):
+    """A step, ready to run."""
+
     routine: Routine | None  # none where the output has no elements
     tensors: tuple[int, ...]  # the nodes whose addresses it takes, the output last
-    size: int  # of the output
+    size: int  # of the output, in bytes
     frees: tuple[int, ...]  # the nodes that nothing reads afterwards
-    depth: int
+    depth: int  # how many loops it sits in, as `Stage.depths` counts them
 
 
 def contractions(
@@ -23,12 +25,19 @@ def contractions(
     found = []
     for step, live in zip(stage.order, stage.live_bytes):
         contraction = stage.contraction(step, extents or stage.extents, layouts or {})
-        most = contraction.scratch_limit
-        found.append((contraction, most if limit is None else max(0, min(most, limit - live))))
+        scratch = contraction.scratch_limit
+        if limit is not None:
+            scratch = max(0, min(scratch, limit - live))
+        found.append((contraction, scratch))
     return found
 
 
 class Program:
+    """An instruction for each step of `stage.order`, divided as `Steps` is: opening, body and closing.
+
+    `extents` has each label's size in the slice, and `layouts` the inputs that are on the device already.
+    """
+
     def __init__(
         self,
         stage: Stage,

@@ -8,6 +8,8 @@ PHASES = ("start", "plan", "compile", "read", "kernels", "write")
 
 
 class Monitor:
+    """It only counts. To show progress, a subclass overrides `moved` and `advanced`."""
+
     def __init__(self, exact: bool = False) -> None:
         """With `exact`, the job waits for its kernels before it writes, so that the two are timed apart."""
         self.exact = exact
@@ -28,4 +30,5 @@ class Monitor:
         """Bytes were read or written. Called from the threads that move them."""
 
     def advanced(self, count: int = 1) -> None:
+        """Slices were computed or, on a GPU, queued."""
         self.slices_done += count

@@ -16,7 +16,10 @@ from ..devices.base import Buffer, wait
 from ..folders import replacing, sync
 from .slices import Runner
 
-_WORK_PER_SAVE = 4  # a total is saved again once its slices have taken this many times as long as saving
+# A total is saved again once its slices have taken this many times as long as saving did, so that saving
+# takes about a fifth of the time at most.
+_WORK_PER_SAVE = 4
+# Both are part of the format.
 _POSITION_BYTES = 8
 _CHECKSUM_BYTES = 4
 
@@ -38,9 +41,13 @@ def ending_of_total(file: FileArray, name: str, reached: int) -> bytes:
 
 
 class Progress(NamedTuple):
-    """It is all on disk, so a cluster's workers keep it up themselves."""
+    """How far a stage has come. It is all on disk, so a cluster's workers keep it up themselves.
 
-    folder: Path
+    Say stage 0 has blocks of 8 slices, and is killed after position 18. It leaves `done-0-0`, `done-0-1` and
+    `sum-0-16`, whose ending says 19 if it was saved after that slice. The job then resumes at position 19.
+    """
+
+    folder: Path  # the checkpoint's
     number: int  # the stage's
     stage: Stage
     unchecked: bool  # whether files with no checksum, which version 1 left, are trusted
@@ -67,7 +74,8 @@ class Progress(NamedTuple):
         return self.folder / f"done-{self.number}-{block}"
 
     def _block_checksum(self, block: int) -> bytes:
-        box = self.stage.box(self.stage.steps.result, self.stage.ranges(block * self.stage.slices_per_block))
+        first_slice = self.stage.ranges(block * self.stage.slices_per_block)
+        box = self.stage.box(self.stage.steps.result, first_slice)
         return _checksum(self._output(), box, self._marker(block).name.encode())
 
     def _total_path(self, start: int) -> Path:
@@ -84,16 +92,18 @@ class Progress(NamedTuple):
         reached = int.from_bytes(ending[:_POSITION_BYTES], "little")
         if not positions.start < reached <= positions.stop:
             return positions.start
-        trusted = self.unchecked and len(ending) == _POSITION_BYTES
-        return reached if trusted or ending == ending_of_total(file, path.name, reached) else positions.start
+        from_version_1 = self.unchecked and len(ending) == _POSITION_BYTES
+        sound = from_version_1 or ending == ending_of_total(file, path.name, reached)
+        return reached if sound else positions.start
 
     def add_up(self, runner: Runner, positions: range, then: int | None = None) -> Buffer:
         """`Runner.add_up`, from the last saved total, saving it as it grows."""
         device, path = runner.device, self._total_path(positions.start)
         operand = runner.total_operand(positions.start // runner.stage.slices_per_block)
-        box, total = whole(operand.shape), None
+        box = whole(operand.shape)
         file = FileArray.at(str(path), operand)
         first = self._reached(file, positions)
+        total = None
         if first > positions.start:
             total, transfer = device.load(file, box, runner.monitor.moved)
             wait(transfer)

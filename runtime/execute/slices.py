@@ -16,6 +16,8 @@ Input = Source | Resident
 Output = Sink | Resident
 Load = Callable[[Source, Box], tuple[Buffer, Transfer]]
 
+_NOTHING_KEPT = -1  # less than every node's depth, so that all of them are loaded or computed
+
 
 class PreparedStage:
     """A stage on a device, which keeps its programs for later jobs."""
@@ -25,6 +27,7 @@ class PreparedStage:
         self._programs: dict[Hashable, Program] = {}
 
     def program(self, extents: tuple[int, ...], layouts: dict[int, Layout]) -> Program:
+        """A slice that an edge cuts short has other extents, and so a program of its own."""
         key = extents, tuple(layouts.values())
         if key not in self._programs:
             self._programs[key] = Program(
@@ -34,13 +37,20 @@ class PreparedStage:
 
 
 class _Loading(NamedTuple):
-    position: int
-    buffers: dict[int, Buffer]
-    transfer: Transfer
+    """A slice's inputs, on their way to the device."""
+
+    position: int  # the slice's
+    buffers: dict[int, Buffer]  # by node
+    transfer: Transfer  # that fills all of them
 
 
 class Runner:
-    """A slice's position is its number among all of the stage's slices."""
+    """A stage with one job's inputs. Each block of the output takes `add_up`, `close` and `store`.
+
+    A slice's position is its number among all of the stage's slices. `ij,jk,i->ik`, with i in 2 slices and j
+    in 3, has two blocks, of positions 0 to 2 and 3 to 5. The third operand has depth 1, since it sits in the
+    loop over i alone. So it is loaded for positions 0 and 3, and kept in between.
+    """
 
     def __init__(
         self, prepared: PreparedStage, inputs: Sequence[Input], monitor: Monitor, load: Load | None = None
@@ -52,9 +62,9 @@ class Runner:
         closing = {node for step in self.stage.steps.closing for node in step.reads}
         self._body_inputs = [node for node in self.stage.used_inputs if node not in closing]
         self._closing_inputs = [node for node in self.stage.used_inputs if node in closing]
-        self._buffers: dict[int, Buffer] = {}
-        self._last: int | None = None
-        self._ahead: _Loading | None = None
+        self._buffers: dict[int, Buffer] = {}  # by node, what is alive on the device
+        self._last_position: int | None = None  # of the slice that left them there
+        self._ahead: _Loading | None = None  # for the slice that is expected next
 
     def box(self, node: int, block: int) -> Box:
         return self.stage.box(node, self.stage.ranges(block * self.stage.slices_per_block))
@@ -62,9 +72,8 @@ class Runner:
     def total_operand(self, block: int) -> Operand:
         """A block's total, as an array of its own."""
         total = self.stage.steps.total
-        return Operand(
-            tuple(map(len, self.box(total, block))), self.stage.steps.nodes[total].dtype, "a partial sum"
-        )
+        shape = tuple(map(len, self.box(total, block)))
+        return Operand(shape, self.stage.steps.nodes[total].dtype, "a partial sum")
 
     def add_up(
         self,
@@ -73,37 +82,40 @@ class Runner:
         then: int | None = None,
         after_each: Callable[[int, Buffer], None] | None = None,
     ) -> Buffer:
-        """Add slices of one block to a total, or to nothing. `then` is the position that will come next."""
-        node, buffers = self.stage.steps.total, self._buffers
+        """Add slices of one block to a total, or to nothing. `then` is the position that will come next.
+
+        `after_each` is given the first position that the total still lacks, and the total.
+        """
+        total_node, buffers = self.stage.steps.total, self._buffers
         for position in positions:
-            unchanged = self._unchanged_loops(self._last, position)
-            for stale in [x for x in buffers if x != node and self.stage.depths[x] > unchanged]:
+            kept_depth = self._kept_depth(self._last_position, position)
+            for stale in [x for x in buffers if x != total_node and self.stage.depths[x] > kept_depth]:
                 del buffers[stale]
             loading = self._ahead if self._ahead and self._ahead.position == position else None
             self._ahead = None
-            loading = loading or self._start(position, self._body_inputs, unchanged)
+            loading = loading or self._start_loading(position, self._body_inputs, kept_depth)
             program = self._program(position)
-            self._arrive(loading)
+            self._finish_loading(loading)
             upcoming = position + 1 if position + 1 in positions else then
             if upcoming is not None:
-                self._ahead = self._start(
-                    upcoming, self._body_inputs, self._unchanged_loops(position, upcoming)
-                )
+                upcoming_depth = self._kept_depth(position, upcoming)
+                self._ahead = self._start_loading(upcoming, self._body_inputs, upcoming_depth)
             with self.monitor.phase("compile"):
                 self.device.finish_compiling()
             with self.monitor.phase("kernels"):
                 if total:
-                    buffers[node], total = total, None
+                    buffers[total_node] = total
+                    total = None
                 elif position == positions.start:
                     program.run(program.opening, buffers)
-                program.run([x for x in program.body if x.depth > unchanged], buffers)
+                program.run([x for x in program.body if x.depth > kept_depth], buffers)
                 if self.monitor.exact:
                     self.device.synchronize()
-            self._last = position
+            self._last_position = position
             self.monitor.advanced()
             if after_each:
-                after_each(position + 1, buffers[node])
-        return total or buffers.pop(node)
+                after_each(position + 1, buffers[total_node])
+        return total or buffers.pop(total_node)  # with no positions, the total is as it came
 
     def close(self, block: int, total: Buffer) -> Buffer:
         """A block of the result, from its total."""
@@ -111,7 +123,8 @@ class Runner:
         if not steps.closing:
             return total
         position = block * self.stage.slices_per_block
-        loading, program = self._start(position, self._closing_inputs, -1), self._program(position)
+        loading = self._start_loading(position, self._closing_inputs, _NOTHING_KEPT)
+        program = self._program(position)
         with self.monitor.phase("read"):
             wait(loading.transfer)
         with self.monitor.phase("kernels"):
@@ -127,35 +140,43 @@ class Runner:
         with self.monitor.phase("write"):
             return self.device.store(result, output, box, self.monitor.moved)
 
-    def _unchanged_loops(self, before: int | None, position: int) -> int:
-        """The depth up to which nodes are as they were: -1 at the start, when there are none."""
-        if before is None:
-            return -1
-        pairs = zip(self.stage.ranges(before).values(), self.stage.ranges(position).values())
-        return next((depth for depth, (a, b) in enumerate(pairs) if a != b), len(self.stage.slices) - 1)
+    def _kept_depth(self, before: int | None, position: int) -> int:
+        """The depth up to which nodes stay as they were: how many outer loops have not turned.
 
-    def _start(self, position: int, nodes: Iterable[int], unchanged: int) -> _Loading:
-        ranges, loading = self.stage.ranges(position), _Loading(position, {}, [])
-        same: dict[Hashable, Buffer] = {}
+        The innermost loop always counts as turned, even if a slice is repeated.
+        """
+        if before is None:
+            return _NOTHING_KEPT
+        pairs = zip(self.stage.ranges(before).values(), self.stage.ranges(position).values())
+        for depth, (was, now) in enumerate(pairs):
+            if was != now:
+                return depth
+        return len(self.stage.slices) - 1
+
+    def _start_loading(self, position: int, nodes: Iterable[int], kept_depth: int) -> _Loading:
+        ranges = self.stage.ranges(position)
+        loading = _Loading(position, buffers={}, transfer=[])
+        loaded: dict[Hashable, Buffer] = {}
         with self.monitor.phase("read"):
             for node in nodes:
-                if self.stage.depths[node] <= unchanged:
+                if self.stage.depths[node] <= kept_depth:
                     continue
                 source, box = self.inputs[node], self.stage.box(node, ranges)
                 if isinstance(source, Resident):
                     loading.buffers[node] = source.block(box)[0]
                     continue
-                if (source.identity, box) not in same:  # a file that is named twice is loaded once
-                    same[source.identity, box], transfer = self._load(source, box)
+                key = source.identity, box
+                if key not in loaded:  # a file that is named twice is loaded once
+                    loaded[key], transfer = self._load(source, box)
                     loading.transfer.extend(transfer)
-                loading.buffers[node] = same[source.identity, box]
+                loading.buffers[node] = loaded[key]
         return loading
 
-    def _arrive(self, loading: _Loading) -> None:
+    def _finish_loading(self, loading: _Loading) -> None:
         with self.monitor.phase("read"):
             wait(loading.transfer)
         self._buffers.update(loading.buffers)
-        loading.buffers.clear()
+        loading.buffers.clear()  # so that a buffer is freed as soon as the program drops it
 
     def _program(self, position: int) -> Program:
         ranges, extents = self.stage.ranges(position), list(self.stage.network.extents)
