@@ -21,6 +21,7 @@ from .kernel_cache import KernelCache
 Release = tuple[int, int]  # major and minor
 
 _NOT_INSTALLED = "Triton is not installed; install it, or use --device cpu"
+_MOST_WORKERS = 16  # each is a process with Triton loaded. Not measured.
 
 
 def _triton_source() -> Path:
@@ -62,12 +63,19 @@ def ptxas_release(capability: int) -> Release | None:
 
 
 class Compiler:
+    """Binaries for one compute capability, such as 90 for sm_90.
+
+    Each thread of a pool has a worker process, writes a pickled variant to it, and reads back a `Binary` or
+    the reason why there is none.
+    """
+
     def __init__(self, capability: int) -> None:
         self.capability = capability
         self.cache = KernelCache(f"{triton_version()}, ptxas {ptxas_release(capability)}", capability)
-        self._known: dict[Launch, Future[Binary]] = {}
-        self._threads = ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0))), "compile")
-        self._local = threading.local()
+        self._known: dict[Launch, Future[Binary]] = {}  # by variant
+        cores = len(os.sched_getaffinity(0))
+        self._threads = ThreadPoolExecutor(min(_MOST_WORKERS, cores), thread_name_prefix="compile")
+        self._local = threading.local()  # holds each thread's worker
 
     def binary(self, launch: Launch) -> Future[Binary]:
         """From memory, from the cache on disk, or compiled in the background."""

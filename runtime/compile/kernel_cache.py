@@ -1,5 +1,8 @@
 """Compiled kernels on disk: one file each, written whole, checked when read, and evicted by last use.
 
+A file has a SHA-256 of its name and of the rest; a line of JSON with the `Binary`'s fields; and the cubin.
+Its time of modification is that of its last use.
+
 The cache only saves time, so any failure to read or write it is a miss.
 """
 
@@ -16,8 +19,9 @@ from ...triton_kernels.binary import Binary
 from ...triton_kernels.launch import Launch
 from ..folders import cache_folder, replacing
 
-VERSION = 1
+VERSION = 1  # of the files' format. It is hashed into their names, so another version's are never read.
 DEFAULT_LIMIT = "256MiB"
+_CHECKSUM_BYTES = 32  # of SHA-256
 
 
 def kernel_folder() -> Path:
@@ -44,8 +48,14 @@ def _source_digest() -> str:
     return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
 
 
+def _checksum(path: Path, data: bytes) -> bytes:
+    """The name is part of it, so that no kernel's file passes for another's."""
+    return hashlib.sha256(path.name.encode() + data).digest()
+
+
 class KernelCache:
     def __init__(self, triton: str, capability: int) -> None:
+        """`triton` names the releases of the tools that compile."""
         self._context = VERSION, _source_digest(), triton, capability
         self._limit = size_limit()
 
@@ -55,24 +65,26 @@ class KernelCache:
     def get(self, variant: Launch) -> Binary | None:
         path = self.path(variant)
         try:
-            data = path.read_bytes()
+            stored = path.read_bytes()
         except OSError:
             return None
-        if data[:32] != hashlib.sha256(path.name.encode() + data[32:]).digest():
+        checksum, data = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
+        if checksum != _checksum(path, data):
             return None
         with suppress(OSError):
             os.utime(path)
-        header, _, cubin = data[32:].partition(b"\n")
+        header, _, cubin = data.partition(b"\n")
         fields = json.loads(header)
         return Binary(**fields | {"cubin": cubin, "parameters": tuple(fields["parameters"])})
 
     def put(self, variant: Launch, binary: Binary) -> None:
         path = self.path(variant)
-        data = json.dumps(binary._asdict() | {"cubin": None}).encode() + b"\n" + binary.cubin
+        header = json.dumps(binary._asdict() | {"cubin": None}).encode()
+        data = header + b"\n" + binary.cubin
         with suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
             with replacing(path) as partial:
-                Path(partial).write_bytes(hashlib.sha256(path.name.encode() + data).digest() + data)
+                Path(partial).write_bytes(_checksum(path, data) + data)
             self._evict()
 
     def _evict(self) -> None:

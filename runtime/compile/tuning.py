@@ -31,28 +31,32 @@ def _as_json(choice: Choice) -> dict[str, object]:
 
 
 class Winners:
+    """One GPU's tuned choices. A file is named by a hash of the GPU, the contraction and the precision."""
+
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
 
     @cached_property
-    def _known(self) -> set[str]:
+    def _file_names(self) -> set[str]:
+        """Listed once, so that a step that was never tuned costs no call to the system."""
         with suppress(OSError):
             return set(os.listdir(tuned_folder()))
         return set()
 
-    def _name(self, contraction: Contraction, precision: str) -> str:
-        return (
-            hashlib.sha256(json.dumps([self.gpu, contraction, precision]).encode()).hexdigest()[:32] + ".json"
-        )
+    def _file_name(self, contraction: Contraction, precision: str) -> str:
+        key = json.dumps([self.gpu, contraction, precision])
+        return hashlib.sha256(key.encode()).hexdigest()[:32] + ".json"
 
     def choose(self, contraction: Contraction, precision: str, scratch: int) -> Choice:
         """The winner if there is one, or else the default."""
-        return self._saved(contraction, precision, scratch) or choose(
-            contraction, self.gpu, precision, scratch
-        )
+        winner = self._saved(contraction, precision, scratch)
+        return winner or choose(contraction, self.gpu, precision, scratch)
 
     def _saved(self, contraction: Contraction, precision: str, scratch: int) -> Choice | None:
-        if not self._known or (name := self._name(contraction, precision)) not in self._known:
+        if not self._file_names:  # nothing was ever tuned, which spares the hash
+            return None
+        name = self._file_name(contraction, precision)
+        if name not in self._file_names:
             return None
         with suppress(OSError, ValueError, KeyError, TypeError):
             saved = json.loads((tuned_folder() / name).read_bytes())
@@ -62,8 +66,8 @@ class Winners:
         return None
 
     def put(self, contraction: Contraction, precision: str, choice: Choice) -> None:
-        name = self._name(contraction, precision)
+        name = self._file_name(contraction, precision)
         tuned_folder().mkdir(parents=True, exist_ok=True)
         saved = {"version": VERSION, "gpu": self.gpu.name, "choice": _as_json(choice)}
         write_text(tuned_folder() / name, json.dumps(saved))
-        self._known.add(name)
+        self._file_names.add(name)

@@ -16,13 +16,16 @@ if TYPE_CHECKING:
     from concurrent.futures import Future, ThreadPoolExecutor
 
 Routine = Callable[[Sequence[int]], None]  # takes the address of each of a contraction's tensors
-Transfer = list["Future[None]"]
+Transfer = list["Future[None]"]  # the moves of a block that may still be running; empty if it has arrived
 Report = Callable[[int], None]  # is told of bytes as they move
 
-_FREE_SHARE = 0.9  # of the free memory, which leaves room for rounding and for the libraries
+_FREE_SHARE = 0.9  # of the free memory, which leaves room for rounding and for the libraries. Not measured.
+_REMEMBERED_ROUTINES = 4096  # bounds the memory of a process that meets ever new shapes. Not measured.
 
 
 class Buffer(NamedTuple):
+    """Memory on a device."""
+
     address: int
     owner: Any  # the memory is freed when this is dropped
 
@@ -33,13 +36,34 @@ def wait(transfer: Transfer) -> None:
 
 
 class Device(ABC):
+    """Double three numbers: load them, run a contraction on their address, and store its output.
+
+    >>> import numpy as np
+    >>> from triton_einsum.planner.steps.contraction import Strided
+    >>> from triton_einsum.runtime.arrays.blocks import MemoryArray
+    >>> from triton_einsum.runtime.devices.cpu.device import CpuDevice
+    >>> device, array, box = CpuDevice(), MemoryArray(np.array([1.0, 2.0, 3.0])), (range(3),)
+    >>> loaded, transfer = device.load(array, box, report=print)
+    24
+    >>> wait(transfer)
+    >>> vector, output = Strided("float64", (1,)), device.allocate(24)
+    >>> add = device.routine(Contraction((3,), (vector,), vector, "float64", addend=vector), "full", 0)
+    >>> add([loaded.address, loaded.address, output.address])
+    >>> wait(device.store(output, array, box, report=print))
+    24
+    >>> array.array.tolist()
+    [2.0, 4.0, 6.0]
+
+    On a GPU a routine only queues its work. A transfer waits for what was queued before it began.
+    """
+
     name: str  # as `--device` takes it
     lanes = 8  # threads that move data in each direction
     inline_bytes = 1 << 20  # a block up to this size is not worth a thread
 
     def __init__(self) -> None:
-        self.routine = lru_cache(4096)(self.prepare)
-        self._pools: dict[str, ThreadPoolExecutor] = {}
+        self.routine = lru_cache(_REMEMBERED_ROUTINES)(self.prepare)
+        self._pools: dict[str, ThreadPoolExecutor] = {}  # by direction: "read" or "write"
         self._limit: int | None = None
 
     def __str__(self) -> str:
@@ -60,7 +84,8 @@ class Device(ABC):
         """Move one piece, after the work that `fence` marks, and return when it has arrived."""
 
     @abstractmethod
-    def download(self, sink: Sink, box: Box, buffer: Buffer, offset: int, size: int, fence: Any) -> None: ...
+    def download(self, sink: Sink, box: Box, buffer: Buffer, offset: int, size: int, fence: Any) -> None:
+        """As `upload`, the other way. In both, the piece is the `size` bytes at `offset` in the buffer."""
 
     def fence(self) -> Any:
         """A mark after the work that has been queued so far."""
@@ -71,6 +96,7 @@ class Device(ABC):
         return
 
     def synchronize(self) -> None:
+        """Return when the queued work is done."""
         return
 
     def reserve(self, size: int) -> None:
@@ -94,18 +120,20 @@ class Device(ABC):
         return self._limit
 
     def load(self, source: Source, box: Box, report: Report) -> tuple[Buffer, Transfer]:
+        """Start to move a block into a new buffer, where it lies densely in the source's memory order."""
         size = box_bytes(box, source.operand.dtype)
-        buffer, fence = self.allocate(size), self.fence()
+        buffer = self.allocate(size)
+        fence = self.fence()  # queued kernels may still be using the buffer's memory
 
         def move(piece: Box, offset: int, count: int) -> None:
             self.upload(source, piece, buffer, offset, count, fence)
             report(count)
 
-        return buffer, self._start(
-            "read", [deque([partial(move, *x)]) for x in pieces(box, source.operand)], size
-        )
+        tasks = [deque([partial(move, *x)]) for x in pieces(box, source.operand)]
+        return buffer, self._start("read", tasks, size)
 
     def store(self, buffer: Buffer, sink: Sink, box: Box, report: Report) -> Transfer:
+        """Start to move a dense block to its place in the sink."""
         fence = self.fence()
 
         def move(piece: Box, offset: int, count: int) -> None:
@@ -117,6 +145,7 @@ class Device(ABC):
         return self._start("write", tasks, box_bytes(box, sink.operand.dtype))
 
     def _start(self, direction: str, tasks: list[deque[partial[None]]], size: int) -> Transfer:
+        """Tasks run side by side, and the moves of one task in order. `size` is the bytes of them all."""
         if size <= self.inline_bytes:
             for task in tasks:
                 _drain(task)

@@ -17,25 +17,28 @@ from .base import Buffer, Device, Report, Transfer
 if TYPE_CHECKING:
     from ..arrays.tiles import Tiles
 
-_WORTH_REUSING = 1 << 20
+_WORTH_REUSING = 1 << 20  # bytes, below which a buffer is left to NumPy's allocator. Not measured.
 
 
 def available_bytes() -> int:
     """What the machine has free, within the limit of this process's control group, as under SLURM."""
     found = re.search(r"MemAvailable: *(\d+)", Path("/proc/meminfo").read_text())
-    limits = [int(found[1]) << 10] if found else []
+    limits = [int(found[1]) << 10] if found else []  # it is given in KiB
     for group in re.findall(r"^0::/(.*)$", Path("/proc/self/cgroup").read_text(), re.MULTILINE):
         for folder in (Path(group), *Path(group).parents):
             cap = Path("/sys/fs/cgroup", folder, "memory.max")
-            limits += map(int, re.findall(r"\d+", cap.read_text())) if cap.exists() else ()
+            if cap.exists():
+                limits += map(int, re.findall(r"\d+", cap.read_text()))  # a number of bytes, or "max"
     return min(limits)
 
 
 class HostDevice(Device):
+    """A buffer's owner is a NumPy array of bytes."""
+
     lanes = min(4, len(os.sched_getaffinity(0)))
 
-    _reusing = False
-    _idle: deque[Bytes]
+    _reusing = False  # until a job reserves memory
+    _idle: deque[Bytes]  # dropped buffers, which any thread may add to
 
     def free_bytes(self) -> int:
         return available_bytes()
@@ -53,7 +56,7 @@ class HostDevice(Device):
         idle = [x for x in idle if x.size == size]
         memory = idle.pop() if idle else np.empty(size, np.uint8)
         self._idle += idle
-        lent = memory[:]
+        lent = memory[:]  # a view, whose end hands the memory back
         weakref.finalize(lent, self._idle.append, memory)
         return Buffer(lent.ctypes.data, lent)
 
@@ -70,7 +73,8 @@ class HostDevice(Device):
             report(box_bytes(part, source.operand.dtype))
 
         # On one thread, since h5py inflates one chunk at a time.
-        return buffer, self._start("read", [deque(partial(move, *x) for x in tiles.parts(box))], size)
+        task = deque(partial(move, *x) for x in tiles.parts(box))
+        return buffer, self._start("read", [task], size)
 
     def upload(self, source: Source, box: Box, buffer: Buffer, offset: int, size: int, fence: Any) -> None:
         source.read(box, buffer.owner[offset : offset + size])

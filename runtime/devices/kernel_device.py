@@ -26,13 +26,14 @@ class KernelDevice(Device):
         return self.prepare_choice(contraction, self.winners.choose(contraction, precision, scratch))
 
     def prepare_choice(self, contraction: Contraction, choice: Choice) -> Routine:
-        launches, sizes = schedule(contraction, choice, self.gpu)
+        """A launch's slots are the contraction's tensors and then its scratch, which each call allocates."""
+        launches, scratch_sizes = schedule(contraction, choice, self.gpu)
         launchers = [self.launcher(launch) for launch in launches]
-        if len(launchers) == 1 and not sizes:
+        if len(launchers) == 1 and not scratch_sizes:
             return launchers[0]
 
         def run(addresses: Sequence[int]) -> None:
-            scratch = [self.allocate(size) for size in sizes]
+            scratch = [self.allocate(size) for size in scratch_sizes]
             addresses = [*addresses, *(buffer.address for buffer in scratch)]
             for launcher in launchers:
                 launcher(addresses)

@@ -24,6 +24,11 @@ class Opened(NamedTuple):
 
 
 def parse_device(name: str) -> tuple[str, int]:
+    """Its kind and its index.
+
+    >>> parse_device("cuda:1"), parse_device("cpu")
+    (('cuda', 1), ('cpu', 0))
+    """
     match = re.fullmatch(r"(auto|cpu|interpret)|cuda(?::(\d{1,4}))?", name)
     if not match:
         raise EinsumError(f"unknown device {name!r}; use auto, cuda, cuda:N, cpu or interpret")
@@ -56,15 +61,15 @@ def _call(function: str, *arguments: object) -> None:
     library = _library()
     if library is None:
         raise DeviceError("no NVIDIA driver is installed")
-    if result := library.cuInit(0) or getattr(library, function)(*arguments):
-        raise DeviceError(
-            "no GPU is visible"
-            if result == _NO_DEVICE
-            else f"the CUDA driver does not start (error {result})"
-        )
+    result = library.cuInit(0) or getattr(library, function)(*arguments)  # 0 is success
+    if result == _NO_DEVICE:
+        raise DeviceError("no GPU is visible")
+    if result:
+        raise DeviceError(f"the CUDA driver does not start (error {result})")
 
 
 def _ask(function: str, *arguments: int) -> int:
+    """The integer that a function of the driver writes through its first parameter."""
     answer = ctypes.c_int()
     _call(function, ctypes.byref(answer), *arguments)
     return answer.value
@@ -90,7 +95,7 @@ def _capability(index: int) -> int:
 
 def driver_release() -> tuple[int, int]:
     """The newest CUDA that the driver supports."""
-    major, minor = divmod(_ask("cuDriverGetVersion"), 1000)
+    major, minor = divmod(_ask("cuDriverGetVersion"), 1000)  # 12080 is 12.8
     return major, minor // 10
 
 
@@ -122,7 +127,9 @@ def open_device(name: str, launcher: str = "auto") -> Opened:
 def _open_gpu(index: int, launcher: str) -> Opened:
     from .cuda.requirements import bindings_need, kernels_need, require_driver, torch_need
 
-    note, supported, kernels = "", driver_release(), kernels_need(_capability(index))
+    note = ""
+    supported = driver_release()
+    kernels = kernels_need(_capability(index))
     if launcher != "torch":
         try:
             from .cuda.driver.calls import BINDINGS_MAJOR

@@ -10,8 +10,16 @@ from .base import Buffer, Device
 
 
 class Resident(NamedTuple):
+    """An input or an output that needs no transfer, such as a torch tensor on the GPU.
+
+    >>> matrix = Resident(Operand((4, 6), "float32"), Buffer(address=1024, owner=None), strides=(6, 1))
+    >>> buffer, layout = matrix.block((range(1, 3), range(0, 6)))  # two rows, which start 24 bytes in
+    >>> buffer.address, layout
+    (1048, Layout(strides=(6, 1), alignment=8))
+    """
+
     operand: Operand
-    buffer: Buffer
+    buffer: Buffer  # its address is that of the first element
     strides: tuple[int, ...]  # in elements
 
     def block(self, box: Box) -> tuple[Buffer, Layout]:

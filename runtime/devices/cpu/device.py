@@ -12,9 +12,10 @@ from .steps import evaluator
 from .sums import Cut, closest_first, cut_of, two_levels
 
 LEAST_SCRATCH = 8 << 20  # part of the fixed overhead, since smaller blocks are slow
-_MOST_SCRATCH = 256 << 20
+_MOST_SCRATCH = 256 << 20  # bytes of copies for one block, however much the limit leaves. Not measured.
 _CACHE_BYTES = 1 << 20  # a transposing copy runs in blocks of this size
 _LONGEST_CHAIN = 4096  # float32 terms that BLAS may add one after another, where few outputs share them
+_SHORT_EXTENT = 16  # a mode up to this is halved last, since thin blocks are slow. Not measured.
 
 
 class CpuDevice(HostDevice):
@@ -48,11 +49,13 @@ def _blocked(contraction: Contraction, scratch: int, known: dict[Contraction, Ro
 def _in_chains(
     contraction: Contraction, cut: Cut, scratch: int, known: dict[Contraction, Routine]
 ) -> Routine:
+    """A long sum in `two_levels`. It is split first if a chain is left short, or the sums are too many."""
     extents = contraction.extents
     if ragged := extents[cut.mode] % cut.length:
         return _split(contraction, cut.mode, extents[cut.mode] - ragged, scratch, known)
     chains, total = two_levels(contraction, cut)
-    size, count = chains.bytes_of(chains.output), len(contraction.operands)
+    size = chains.bytes_of(chains.output)
+    count = len(contraction.operands)
     if size > _CACHE_BYTES:
         slowest = [mode for mode in closest_first(contraction) if extents[mode] > 1][-1]
         return _split(contraction, slowest, extents[slowest] // 2, scratch, known)
@@ -69,23 +72,32 @@ def _in_chains(
 def _mode_to_halve(
     contraction: Contraction, copied: list[Strided], by_blas: bool, scratch: int
 ) -> int | None:
+    """None if the contraction can run whole. `copied` and `by_blas` are its `Evaluator`'s."""
     extents, output, summed = contraction.extents, contraction.output, contraction.summed
     outputs = contraction.size(contraction.kept)
     # Each copy may be in a wider type, and a cast may need a second one.
     width = itemsize(double(output.dtype)) + itemsize(accumulator(contraction.compute))
     counts = [contraction.bytes_of(x) // itemsize(x.dtype) for x in copied]
+
+    # Its copies must fit the scratch.
     if sum(counts) * width > scratch:
         largest = copied[counts.index(max(counts))]
-        # Halving a sum needs a total, so it waits until the output is small.
         modes = [mode for mode, stride in enumerate(largest.strides) if stride and extents[mode] > 1]
-        mode = max(modes, key=lambda mode: (extents[mode] > 16, mode not in summed, extents[mode]))
+        mode = max(modes, key=lambda mode: (extents[mode] > _SHORT_EXTENT, mode not in summed, extents[mode]))
+        # Halving a sum needs a total, so it waits until the output is small.
         if mode in summed and outputs * width > scratch // 4:
             return max(contraction.kept, key=extents.__getitem__)
         return mode
-    few = outputs * width <= _CACHE_BYTES
-    if by_blas and contraction.compute != "float64" and few and contraction.size(summed) > _LONGEST_CHAIN:
+
+    # A long sum in float32 stays accurate if its halves meet in double precision.
+    few_outputs = outputs * width <= _CACHE_BYTES
+    float32_blas = by_blas and contraction.compute != "float64"
+    if float32_blas and few_outputs and contraction.size(summed) > _LONGEST_CHAIN:
         return max(summed, key=lambda mode: (extents[mode] > 1, abs(contraction.operands[0].strides[mode])))
-    if len(contraction.operands) == 1 and not summed and outputs * itemsize(output.dtype) > _CACHE_BYTES:
+
+    # A copy that transposes must fit the cache.
+    is_copy = len(contraction.operands) == 1 and not summed
+    if is_copy and outputs * itemsize(output.dtype) > _CACHE_BYTES:
         strides = contraction.operands[0].strides
         if strides[0] != 1:  # modes are sorted from the output's fastest
             return max(contraction.kept, key=extents.__getitem__)
@@ -101,8 +113,8 @@ def _split(
         contraction._replace(extents=(*extents[:mode], n, *extents[mode + 1 :]))
         for n in (at, extents[mode] - at)
     )
-    shifts = [at * x.strides[mode] * itemsize(x.dtype) for x in contraction.tensors]
-    if output.strides[mode]:
+    shifts = [at * x.strides[mode] * itemsize(x.dtype) for x in contraction.tensors]  # to the second part
+    if output.strides[mode]:  # a kept mode: each part has its own outputs
         routines = [_blocked(part, scratch, known) for part in (first, second)]
 
         def both(addresses: Sequence[int]) -> None:
@@ -116,7 +128,8 @@ def _split(
     strides = dense_strides(extents, contraction.kept)
     total = Strided(wide, tuple(strides.get(mode, 0) for mode in range(len(extents))))
     size = contraction.bytes_of(total) if wide != output.dtype else 0
-    total = total if size else output
+    if not size:  # an output that is wide enough is its own total
+        total = output
     start = _blocked(first._replace(output=total), scratch, known)
     finish = _blocked(second._replace(addend=total), scratch, known)
     count = len(contraction.operands)
@@ -125,8 +138,7 @@ def _split(
         memory = np.empty(size, np.uint8)
         place = memory.ctypes.data if size else addresses[-1]
         start([*addresses[:-1], place])
-        finish(
-            [*(address + shift for address, shift in zip(addresses[:count], shifts)), place, addresses[-1]]
-        )
+        operands = [address + shift for address, shift in zip(addresses[:count], shifts)]
+        finish([*operands, place, addresses[-1]])
 
     return add_both

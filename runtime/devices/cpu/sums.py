@@ -15,19 +15,31 @@ _DOT_CHAIN = 1024  # on contiguous real terms, BLAS keeps several totals side by
 
 
 class Cut(NamedTuple):
-    """A chain is `length` indices of this mode, and all of the summed modes that lie closer together."""
+    """A chain is `length` indices of this mode, and all of the summed modes that lie closer together.
+
+    The column sums of a 1024 x 3 matrix become 8 chains of 128 terms for each column, and then sums of 8:
+
+    >>> sums = Contraction((1024, 3), (Strided("float64", (3, 1)),), Strided("float64", (0, 1)), "float64")
+    >>> cut = cut_of(sums, by_blas=False)
+    >>> cut
+    Cut(mode=0, length=128, closer=[])
+    >>> [(step.size(step.kept), step.size(step.summed)) for step in two_levels(sums, cut)]
+    [(24, 128), (3, 8)]
+    """
 
     mode: int
     length: int
-    closer: list[int]
+    closer: list[int]  # the summed modes that a chain takes whole
 
 
 def cut_of(contraction: Contraction, by_blas: bool) -> Cut | None:
     """None where the sum is accurate as it is."""
     if contraction.compute != "float64" or not contraction.operands or not contraction.summed:
         return None
-    if by_blas and all(contraction.size(side) > 1 for side in contraction.groups[1:3]):
-        return None  # a matrix product works in blocks of the sum
+    if by_blas:
+        groups = contraction.groups
+        if contraction.size(groups.left) > 1 and contraction.size(groups.right) > 1:
+            return None  # a matrix product works in blocks of the sum
     summed = [mode for mode in closest_first(contraction) if mode in contraction.summed]
     contiguous = all(x.strides[summed[0]] == 1 for x in contraction.operands)
     real_dot = by_blas and contiguous and not is_complex(contraction.output.dtype)
@@ -65,6 +77,6 @@ def two_levels(contraction: Contraction, cut: Cut) -> tuple[Contraction, Contrac
     chains = Contraction(
         tuple(extents), tuple(map(with_chain, contraction.operands)), Strided(dtype, (*strides, 0)), "float64"
     )
-    left = tuple(extents[mode] if mode in dense else 1 for mode in range(chain))
-    total = contraction._replace(extents=left, operands=(Strided(dtype, strides),))
+    remaining = tuple(extents[mode] if mode in dense else 1 for mode in range(chain))
+    total = contraction._replace(extents=remaining, operands=(Strided(dtype, strides),))
     return chains.merged(), total.merged()

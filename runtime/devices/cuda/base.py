@@ -13,10 +13,13 @@ from ..kernel_device import KernelDevice
 
 _FLUSH_BYTES = 256 << 20  # several times any GPU's L2
 _FLUSH_SECONDS = 4e-5  # less than any GPU takes to write them
+# Flushes are queued to outlast the host's last time by this factor, within these counts. Not measured.
+_HOST_MARGIN = 3
+_FEWEST_FLUSHES, _MOST_FLUSHES = 8, 100
 
 
 class GpuDevice(KernelDevice):
-    launcher_name: str
+    launcher_name: str  # as `--launcher` takes it
     inline_bytes = -1  # a transfer may wait for kernels, which the caller must not
 
     def __init__(self, index: int, gpu: Gpu) -> None:
@@ -26,7 +29,7 @@ class GpuDevice(KernelDevice):
             )
         super().__init__(gpu)
         self.index, self.name = index, f"cuda:{index}"
-        self._host_seconds = 0.0
+        self._host_seconds = 0.0  # that the host took to queue the work that was last timed
 
     def __str__(self) -> str:
         return f"{self.name} ({self.gpu.name}, {self.launcher_name} launcher)"
@@ -43,8 +46,10 @@ class GpuDevice(KernelDevice):
         """With a cold L2. The GPU is kept busy flushing it while the host queues the work, which hides
         the cost of launching."""
         fill = Contraction((_FLUSH_BYTES // 4,), (), Strided("int32", (1,)), "int32")
-        flush, target = self.routine(fill, "full", 0), self.allocate(_FLUSH_BYTES)
-        for _ in range(min(100, 8 + int(3 * self._host_seconds / _FLUSH_SECONDS))):
+        flush = self.routine(fill, "full", 0)
+        target = self.allocate(_FLUSH_BYTES)
+        to_hide_host = int(_HOST_MARGIN * self._host_seconds / _FLUSH_SECONDS)
+        for _ in range(min(_MOST_FLUSHES, _FEWEST_FLUSHES + to_hide_host)):
             flush([target.address])
 
         def queue() -> None:

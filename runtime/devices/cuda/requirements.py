@@ -17,6 +17,12 @@ _OLDEST_CUDA = (12, 0)  # no supported Triton or cuda-bindings is built with an 
 
 
 class Need(NamedTuple):
+    """What one library asks of the driver.
+
+    >>> bindings_need(13)
+    Need(cuda=(12, 8), user='cuda-bindings 13', other_fix="'cuda-bindings<13'")
+    """
+
     cuda: Release  # that the driver must support
     user: str  # what needs it
     other_fix: str = ""  # than a newer driver

@@ -33,14 +33,14 @@ class TorchDevice(GpuDevice):
         capability = 10 * facts.major + facts.minor
         with building("its launcher"):
             shared = triton.runtime.driver.active.utils.get_device_properties(index)["max_shared_mem"]
-        super().__init__(
-            index, Gpu(facts.name, capability, facts.multi_processor_count, shared, triton_release())
-        )
+        gpu = Gpu(facts.name, capability, facts.multi_processor_count, shared, triton_release())
+        super().__init__(index, gpu)
         self._device = torch.device("cuda", index)
 
     def free_bytes(self) -> int:
         idle = torch.cuda.memory_reserved(self.index) - torch.cuda.memory_allocated(self.index)
-        return torch.cuda.mem_get_info(self.index)[0] + idle
+        free, _total = torch.cuda.mem_get_info(self.index)
+        return free + idle
 
     def allocate(self, size: int) -> Buffer:
         memory = torch.empty(max(size, 1), dtype=torch.uint8, device=self._device)
@@ -63,12 +63,11 @@ class TorchDevice(GpuDevice):
             triton.set_allocator(lambda size, alignment, stream: self.allocate(size).owner)
             run(addresses)
 
-        # Triton's allocator is a context variable, so a copy of the context leaves the user's alone.
-        return (
-            (lambda addresses: copy_context().run(run_with_scratch, addresses))
-            if start.needs_scratch
-            else run
-        )
+        def run_in_own_context(addresses: Sequence[int]) -> None:
+            """Triton's allocator is a context variable, so a copy of the context leaves the user's alone."""
+            copy_context().run(run_with_scratch, addresses)
+
+        return run_in_own_context if start.needs_scratch else run
 
     def synchronize(self) -> None:
         _sleep_until_idle(self.fence())

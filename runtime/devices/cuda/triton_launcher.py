@@ -50,9 +50,11 @@ def _compiled(variant: Launch, capability: int, index: int) -> Any:
 
 
 class TritonLaunch:
+    """A launch's arguments are worked out once, and each call fills in the pointers."""
+
     def __init__(self, launch: Launch, capability: int, index: int) -> None:
         parameters = launch.parameters()
-        self._values = [getattr(x, "value", 0) for x in parameters]
+        self._values = [getattr(x, "value", 0) for x in parameters]  # with 0 for each pointer
         self._pointers = [(i, x.slot, x.offset) for i, x in enumerate(parameters) if isinstance(x, Pointer)]
         with building(launch.name):
             kernel = _compiled(launch.variant(), capability, index)

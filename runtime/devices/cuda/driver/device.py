@@ -30,10 +30,10 @@ _BLOCKING = int(cu.CUevent_flags.CU_EVENT_BLOCKING_SYNC)
 class _Lane(NamedTuple):
     """One thread's part of the pinned ring."""
 
-    stream: Any
-    address: int
-    memory: Bytes
-    event: Any
+    stream: Any  # on which its copies run, beside the kernels
+    address: int  # of pinned host memory for one piece
+    memory: Bytes  # the same, as an array
+    event: Any  # to sleep on
 
     def finish(self) -> None:
         """Sleep until the stream's copy is done, and the kernels that it waits for."""
@@ -60,12 +60,12 @@ class DriverDevice(GpuDevice):
         super().__init__(index, Gpu(name, 10 * major + minor, multiprocessors, shared, triton_release()))
         self._context = call(cu.cuDevicePrimaryCtxRetain, device)
         self._pool = Pool(self.synchronize)
-        self._compiling: list[Future[Binary]] = []
+        self._compiling: list[Future[Binary]] = []  # that `finish_compiling` has yet to wait for
         self._function = cache(load_function)
-        self._events: deque[Any] = deque()
-        self._local = threading.local()
+        self._idle_events: deque[Any] = deque()  # of fences that were dropped, for reuse
+        self._local = threading.local()  # holds each thread's lane
 
-    def _enter(self) -> None:
+    def _make_current(self) -> None:
         call(cu.cuCtxSetCurrent, self._context)
 
     @contextmanager
@@ -77,15 +77,15 @@ class DriverDevice(GpuDevice):
             call(cu.cuCtxSetCurrent, before)
 
     def free_bytes(self) -> int:
-        self._enter()
+        self._make_current()
         return int(call(cu.cuMemGetInfo)) + self._pool.idle_bytes
 
     def allocate(self, size: int) -> Buffer:
-        self._enter()
+        self._make_current()
         return self._pool.allocate(size)
 
     def reserve(self, size: int) -> None:
-        self._enter()
+        self._make_current()
         self._pool.limit_to(size)
 
     def launcher(self, launch: Launch) -> Routine:
@@ -111,10 +111,10 @@ class DriverDevice(GpuDevice):
         call(cu.cuEventSynchronize, fence.value)
 
     def fence(self) -> Lease:
-        self._enter()
-        event = self._events.pop() if self._events else call(cu.cuEventCreate, _BLOCKING)
+        self._make_current()
+        event = self._idle_events.pop() if self._idle_events else call(cu.cuEventCreate, _BLOCKING)
         call(cu.cuEventRecord, event, 0)
-        return Lease(event, self._events.append)
+        return Lease(event, self._idle_events.append)
 
     def elapsed(self, work: Callable[[], object]) -> float:
         start = self.fence()
@@ -126,7 +126,7 @@ class DriverDevice(GpuDevice):
     def _lane(self) -> _Lane:
         lane: _Lane | None = getattr(self._local, "lane", None)
         if lane is None:
-            self._enter()
+            self._make_current()
             stream = call(cu.cuStreamCreate, int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
             address = int(call(cu.cuMemHostAlloc, PIECE_BYTES, 0))
             memory = np.ctypeslib.as_array((ctypes.c_uint8 * PIECE_BYTES).from_address(address))

@@ -10,7 +10,9 @@ from .....triton_kernels.launch import Launch, Pointer
 from ...base import Buffer
 from .calls import call, cu
 
-_STATIC_SHARED = 48 << 10  # more than this must be asked for
+_STATIC_SHARED = 48 << 10  # bytes of shared memory that CUDA gives any kernel; more must be asked for
+_CELL_BYTES = 8  # of a pointer, and of the widest integer
+_WARP_THREADS = 32
 
 
 def load_function(binary: Binary) -> Any:
@@ -22,6 +24,11 @@ def load_function(binary: Binary) -> Any:
     return function
 
 
+def _bytes_of(integer_type: str) -> int:
+    """Triton names a type by a letter and its bits, as in "i32"."""
+    return int(integer_type[1:]) // 8
+
+
 class Arguments:
     """A launch's parameters, packed as the compiled kernel declares them.
 
@@ -31,18 +38,19 @@ class Arguments:
 
     def __init__(self, launch: Launch, binary: Binary) -> None:
         parameters = launch.parameters()
-        sizes = tuple(8 if isinstance(x, Pointer) else int(x.type[1:]) // 8 for x in parameters)
-        added = binary.parameters[len(sizes) :]
-        if (
-            binary.parameters[: len(sizes)] != sizes
-            or max(added, default=0) > 8
-            or (binary.global_scratch and not added)
-        ):
+        sizes = tuple(_CELL_BYTES if isinstance(x, Pointer) else _bytes_of(x.type) for x in parameters)
+        ours, added = binary.parameters[: len(sizes)], binary.parameters[len(sizes) :]
+        too_wide = max(added, default=0) > _CELL_BYTES
+        lacks_scratch_pointer = binary.global_scratch and not added
+        if ours != sizes or too_wide or lacks_scratch_pointer:
             raise DeviceError(f"{binary.name} was compiled with unexpected parameters; use --launcher torch")
-        self.cells = (ctypes.c_int64 * len(binary.parameters))(*(getattr(x, "value", 0) for x in parameters))
+        count = len(binary.parameters)
+        values = [getattr(x, "value", 0) for x in parameters]  # with 0 for each pointer
+        self.cells = (ctypes.c_int64 * count)(*values)
         first = ctypes.addressof(self.cells)
-        self.table = (ctypes.c_void_p * len(self.cells))(*range(first, first + 8 * len(self.cells), 8))
-        self.first_added = len(parameters)
+        cell_addresses = range(first, first + _CELL_BYTES * count, _CELL_BYTES)
+        self.table = (ctypes.c_void_p * count)(*cell_addresses)  # what `cuLaunchKernel` takes
+        self.first_added = len(parameters)  # the cell for the address of Triton's own scratch
         self._pointers = [(i, x.slot, x.offset) for i, x in enumerate(parameters) if isinstance(x, Pointer)]
 
     def point_at(self, addresses: Sequence[int]) -> None:
@@ -51,13 +59,18 @@ class Arguments:
 
 
 class Kernel:
+    """The arguments of `cuLaunchKernel` are worked out once, and each call fills in the pointers."""
+
     def __init__(
         self, launch: Launch, binary: Binary, function: Any, allocate: Callable[[int], Buffer]
     ) -> None:
         self._arguments, self._allocate = Arguments(launch, binary), allocate
         self._scratch = binary.global_scratch * launch.grid[0] * launch.grid[1]
         table = ctypes.addressof(self._arguments.table)
-        self._call = function, *launch.grid, 1, 32 * launch.warps, 1, 1, binary.shared_bytes, 0, table, 0
+        grid = *launch.grid, 1
+        block = _WARP_THREADS * launch.warps, 1, 1
+        default_stream = no_extra = 0
+        self._call = function, *grid, *block, binary.shared_bytes, default_stream, table, no_extra
 
     def __call__(self, addresses: Sequence[int]) -> None:
         self._arguments.point_at(addresses)

@@ -4,10 +4,11 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
+from .....planner.memory.stage import ceil_div
 from ...base import Buffer
 from .calls import DriverError, call, cu
 
-_GRAIN = 512
+_GRAIN = 512  # bytes to which sizes are rounded up, so that near ones share their buffers. Not measured.
 
 
 class Lease:
@@ -26,19 +27,18 @@ class Pool:
     """A reused buffer may still be in use by queued kernels, so whatever fills it must follow those."""
 
     def __init__(self, finish_kernels: Callable[[], None]) -> None:
-        self._finish_kernels = (
-            finish_kernels  # a transfer holds its buffer, so only kernels can use an idle one
-        )
-        self.cap: float = float("inf")
-        self._held = 0
-        self._idle: dict[int, deque[int]] = defaultdict(deque)
+        # A transfer holds its buffer, so only kernels can use an idle one.
+        self._finish_kernels = finish_kernels
+        self.cap: float = float("inf")  # bytes; idle buffers are released before the pool grows past it
+        self._held = 0  # bytes from the driver, in use or idle
+        self._idle: dict[int, deque[int]] = defaultdict(deque)  # addresses, by their buffers' size
 
     @property
     def idle_bytes(self) -> int:
         return sum(size * len(addresses) for size, addresses in self._idle.items())
 
     def allocate(self, size: int) -> Buffer:
-        size = max(1, -(-size // _GRAIN)) * _GRAIN
+        size = max(1, ceil_div(size, _GRAIN)) * _GRAIN
         idle = self._idle[size]
         address = idle.pop() if idle else self._fresh(size)
         return Buffer(address, Lease(address, idle.append))
