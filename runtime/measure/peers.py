@@ -28,10 +28,12 @@ _MOST_KEPT = 1 << 21  # elements of a reference, which stays in memory; a larger
 
 
 class Peer(NamedTuple):
-    version: str
-    work: Callable[[], Any]
-    clock: Callable[[Callable[[], object]], float]
-    fetch: Callable[[Any], Array]
+    """Another library, with one einsum's operands already on its device."""
+
+    version: str  # the library's
+    work: Callable[[], Any]  # runs the einsum once, and returns the library's own array
+    clock: Callable[[Callable[[], object]], float]  # the `Device.clock` of where it runs
+    fetch: Callable[[Any], Array]  # from what `work` returns to a NumPy array
 
 
 def in_letters(equation: Equation) -> str:
@@ -88,13 +90,12 @@ class Reference:
     def __init__(self, network: Network, arrays: Sequence[Array], formula: Formula | None = None) -> None:
         conjugated = [i for i, x in enumerate(network.operands) if x.conjugate]
         sources = [MemoryArray(x) for x in arrays]
-        bound = Formula(network.terms, network.output, sources, network.dtype, conjugated)
-        formula = formula or bound
+        as_parsed = Formula(network.terms, network.output, sources, network.dtype, conjugated)
+        formula = formula or as_parsed
         schedule = schedule_for(formula, _MOST_KEPT)
         self.name = "numpy.einsum" if schedule else "rerun"
-        self._tiles = list(
-            Evaluation(formula, schedule).tiles() if schedule else _rerun_tiles(network, bound)
-        )
+        tiles = Evaluation(formula, schedule).tiles() if schedule else _rerun_tiles(network, as_parsed)
+        self._tiles = list(tiles)
 
     def compare(self, result: Array) -> Comparison:
         found, source = Comparison(), MemoryArray(np.asarray(result))
@@ -109,18 +110,22 @@ class Reference:
         return error if isfinite(error) and not found.not_finite else None
 
 
-def _rerun_tiles(network: Network, bound: Formula) -> Iterator[tuple[list[Indices], Array]]:
-    """A sample of the result, from the network of just the operands' parts that it needs."""
-    for grid in sample_grids({label: bound.extents[label] for label in bound.output}, SAMPLE_ELEMENTS):
-        indices: Grid = {label: range(extent) for label, extent in bound.extents.items()} | grid
+def _rerun_tiles(network: Network, formula: Formula) -> Iterator[tuple[list[Indices], Array]]:
+    """A sample of the result, from the network of just the operands' parts that it needs.
+
+    The formula's labels must be the network's.
+    """
+    for grid in sample_grids({label: formula.extents[label] for label in formula.output}, SAMPLE_ELEMENTS):
+        indices: Grid = {label: range(extent) for label, extent in formula.extents.items()} | grid
         parts = [
             MemoryArray(gather(source, [indices[label] for label in term]))
-            for source, term in zip(bound.operands, bound.terms)
+            for source, term in zip(formula.operands, formula.terms)
         ]
+        operands = [x.operand._replace(conjugate=i in formula.conjugated) for i, x in enumerate(parts)]
         small = network._replace(
-            operands=tuple(x.operand._replace(conjugate=i in bound.conjugated) for i, x in enumerate(parts)),
+            operands=tuple(operands),
             extents=tuple(len(indices[label]) for label in range(len(network.extents))),
         )
         wanted = np.empty(small.shape, double(network.dtype))
         rerun(small, parts, MemoryArray(wanted), Options())
-        yield [indices[label] for label in bound.output], wanted
+        yield [indices[label] for label in formula.output], wanted

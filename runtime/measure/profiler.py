@@ -22,9 +22,18 @@ from ..execute.instructions import Program, contractions
 from ..report.description import equation_of, flops_of, sizes_of
 from .sample_step import SampleStep, download, upload, zero
 
-# Sides of the products and elements of the copies that measure a device's ceilings.
-_PROBES = {"cuda": (4096, 1 << 28), "cpu": (1536, 1 << 25), "interpret": (32, 1 << 12)}
-_CLEAR_GAIN = 0.97  # a candidate must beat the default by more than the noise
+
+class _Probe(NamedTuple):
+    """The sizes of the jobs that measure a device's ceilings."""
+
+    side: int  # of a square product
+    elements: int  # of a copy
+
+
+_PROBES = {"cuda": _Probe(4096, 1 << 28), "cpu": _Probe(1536, 1 << 25), "interpret": _Probe(32, 1 << 12)}
+_CLEAR_GAIN = 0.97  # times the default's seconds, since a candidate must beat it by more than the noise
+_LEAST_SECONDS = 1e-9  # a clock may read 0, and rates divide by it
+_COMPARED_ELEMENTS = 1_000_003  # of a large output, about so many are compared, evenly spaced
 
 
 class Timing(NamedTuple):
@@ -38,7 +47,7 @@ def measure(
     """After two runs to warm up: one compiles and loads, and one tells the clock the host's cost."""
     work()
     clock(work)
-    times = [max(clock(work), 1e-9) for _ in range(repeats)]
+    times = [max(clock(work), _LEAST_SECONDS) for _ in range(repeats)]
     return Timing(median(times), (max(times) - min(times)) / median(times))
 
 
@@ -57,7 +66,8 @@ class Profiler:
             if kind == "memory":
                 sample = SampleStep(self.device, "i->i", [(elements,)], "float32")
             else:
-                side //= 4 if is_exact(kind) else 1
+                if is_exact(kind):  # integers have no BLAS, and are far slower
+                    side //= 4
                 sample = SampleStep(self.device, "ik,jk->ij", [(side, side)] * 2, kind)
             step = sample.contraction
             routine = self.device.routine(step, self.precision, step.scratch_limit)
@@ -76,7 +86,8 @@ class Profiler:
         device, found = self.device, contractions(stage, plan.memory_limit)
         inputs = {node: upload(device, sources[node]) for node in stage.used_inputs}
         program = Program(stage, device, self.precision, plan.memory_limit, stage.extents, {})
-        buffers, steps = dict(inputs), []
+        buffers = dict(inputs)  # a copy: running drops its buffers, and the last timing needs the inputs
+        steps = []
         for i, (step, (contraction, scratch)) in enumerate(zip(stage.order, found)):
             instruction = program.instructions[i]
             if instruction.routine:
@@ -104,7 +115,7 @@ class Profiler:
                     }
                 timing = self.time(partial(routine, [x.address for x in tensors]))
                 steps.append((contraction, facts | {"seconds": timing.seconds, "spread": timing.spread}))
-                del tensors
+                del tensors  # so that what the step frees is freed
             program.run([instruction], buffers)
         result = download(device, buffers.pop(stage.steps.result), plan.network.shape, plan.network.dtype)
         total = self.time(lambda: program.run(program.instructions, dict(inputs)))
@@ -113,8 +124,8 @@ class Profiler:
     def rates(self, contraction: Contraction, facts: dict[str, Any]) -> dict[str, Any]:
         """A timed step's figures, and how near it came to the ceiling that bounds it."""
         flops, seconds = flops_of(contraction), facts["seconds"]
-        memory = contraction.traffic / self.ceiling("memory")
-        arithmetic = flops / self.ceiling(contraction.compute) if flops else 0.0
+        memory_seconds = contraction.traffic / self.ceiling("memory")
+        arithmetic_seconds = flops / self.ceiling(contraction.compute) if flops else 0.0
         return facts | {
             **sizes_of(contraction),
             "dtype": contraction.output.dtype,
@@ -123,8 +134,8 @@ class Profiler:
             "bytes": contraction.traffic,
             "tflops": flops / seconds / 1e12,
             "gb_per_second": contraction.traffic / seconds / 1e9,
-            "bound": "arithmetic" if arithmetic > memory else "memory",
-            "share": max(arithmetic, memory) / seconds,
+            "bound": "arithmetic" if arithmetic_seconds > memory_seconds else "memory",
+            "share": max(arithmetic_seconds, memory_seconds) / seconds,
         }
 
     def _resources(self, launches: Sequence[Launch]) -> list[dict[str, Any]]:
@@ -148,7 +159,7 @@ class Profiler:
             try:
                 routines[choice] = partial(device.prepare_choice(contraction, choice), addresses)
             except DeviceError:
-                if not routines:
+                if not routines:  # the first candidate is the default, which must work
                     raise
         times: dict[Choice, float] = {}
         wanted = None
@@ -161,9 +172,11 @@ class Profiler:
                     raise
                 continue
             got = download(device, tensors[-1], (count,), dtype)
-            wanted = got if wanted is None else wanted
+            if wanted is None:
+                wanted = got
             if _agree(got, wanted, dtype, self.precision):
-                times[choice] = self.time(work).seconds * (1 if times else _CLEAR_GAIN)
+                is_default = not times
+                times[choice] = self.time(work).seconds * (_CLEAR_GAIN if is_default else 1)
         best = min(times, key=times.__getitem__)
         device.winners.put(contraction, self.precision, best)
         device.routine.cache_clear()
@@ -171,18 +184,23 @@ class Profiler:
 
 
 class Profiled(NamedTuple):
-    steps: list[tuple[Contraction, dict[str, Any]]]
+    steps: list[tuple[Contraction, dict[str, Any]]]  # each with its facts, as `Profiler.rates` takes them
     total: Timing  # of all steps, run back to back
     result: Array
 
 
 def _agree(got: Array, wanted: Array, dtype: str, precision: str) -> bool:
+    """Whether two kernels gave the same result. The tolerances are loose: they catch faults, not rounding."""
     if is_exact(dtype):
         return bool(np.array_equal(got, wanted))
-    coarse = precision == "fast" or accumulator(dtype) != dtype
-    share = 2e-2 if coarse else 1e-4 if real(dtype) == "float32" else 1e-11
-    step = max(1, got.size // 1_000_003)
+    if precision == "fast" or accumulator(dtype) != dtype:
+        tolerance = 2e-2
+    elif real(dtype) == "float32":
+        tolerance = 1e-4
+    else:
+        tolerance = 1e-11
+    step = max(1, got.size // _COMPARED_ELEMENTS)
     with np.errstate(all="ignore"):
         a, b = (x[::step].astype(double(dtype)) for x in (got, wanted))
-        scale = np.abs(b[np.isfinite(b)]).max(initial=0)
-        return bool(np.allclose(a, b, rtol=0, atol=share * scale, equal_nan=True))
+        largest = np.abs(b[np.isfinite(b)]).max(initial=0)
+        return bool(np.allclose(a, b, rtol=0, atol=tolerance * largest, equal_nan=True))

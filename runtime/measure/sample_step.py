@@ -37,7 +37,16 @@ def zero(device: Device, contraction: Contraction, output: Buffer) -> None:
 
 
 class SampleStep:
-    """A one-step einsum on random operands."""
+    """A one-step einsum on random operands.
+
+    >>> from triton_einsum.runtime.devices.cpu.device import CpuDevice
+    >>> device = CpuDevice()
+    >>> sample = SampleStep(device, "ij->ji", [(2, 3)], "int32")
+    >>> work = sample.call(device.routine(sample.contraction, "full", 0))
+    >>> work()
+    >>> np.array_equal(sample.result(), sample.samples[0].array.T)
+    True
+    """
 
     def __init__(self, device: Device, equation: str, shapes: Sequence[tuple[int, ...]], dtype: str) -> None:
         self.device = device
@@ -45,7 +54,8 @@ class SampleStep:
         self.network = network_of(equation, [x.operand for x in self.samples], dtype)
         stage = make_plan(self.network, Options()).stages[0].stage
         (step,) = stage.order
-        self.contraction: Contraction = contractions(stage, None)[0][0]
+        contraction, _scratch = contractions(stage, None)[0]
+        self.contraction: Contraction = contraction
         self.buffers = [upload(device, self.samples[node]) for node in step.operands]
         self.buffers.append(device.allocate(int(np.prod(self.network.shape)) * itemsize(dtype)))
 

@@ -13,9 +13,9 @@ from .sample_step import SampleStep
 
 
 class Case(NamedTuple):
-    kernel: str
+    kernel: str  # as `Choice.kernel` names it
     equation: str
-    shapes: Sequence[tuple[int, ...]]
+    shapes: Sequence[tuple[int, ...]]  # the operands'
     dtype: str
     tolerance: float  # of the relative error
 
@@ -35,21 +35,19 @@ CASES = [
 
 def self_test(device: Device) -> Iterator[tuple[Case, float]]:
     """Each case that the device has a kernel for, and its relative error."""
-    started = []
+    prepared = []
     for case in CASES:  # all are prepared first, so that they compile side by side
         sample = SampleStep(device, case.equation, case.shapes, case.dtype)
         step = sample.contraction
         if not isinstance(device, KernelDevice):
-            started.append((case, sample, device.routine(step, "full", step.scratch_limit)))
+            prepared.append((case, sample, device.routine(step, "full", step.scratch_limit)))
             continue
-        found = [
-            x for x in candidates(step, device.gpu, "full", step.scratch_limit) if x.kernel == case.kernel
-        ]
-        started += [(case, sample, device.prepare_choice(step, choice)) for choice in found[:1]]
-    for case, sample, routine in started:
+        choices = candidates(step, device.gpu, "full", step.scratch_limit)
+        matching = [x for x in choices if x.kernel == case.kernel]
+        if matching:
+            prepared.append((case, sample, device.prepare_choice(step, matching[0])))
+    for case, sample, routine in prepared:
         sample.call(routine)()
         wanted = np.einsum(case.equation, *(x.array.astype(double(case.dtype)) for x in sample.samples))
-        yield (
-            case,
-            float(np.linalg.norm(sample.result().astype(wanted.dtype) - wanted) / np.linalg.norm(wanted)),
-        )
+        difference = sample.result().astype(wanted.dtype) - wanted
+        yield case, float(np.linalg.norm(difference) / np.linalg.norm(wanted))

@@ -25,13 +25,21 @@ class _Kernel(NamedTuple):
 
     name: str  # its family's
     tile: str  # with the method, and any packing, relay or split
-    scratch_bytes: int
-    moved_bytes: int
+    scratch_bytes: int  # that it needs beside its tensors
+    moved_bytes: int  # that one run reads and writes, its scratch included
 
 
 def _flops(points: int, operands: int, summed: bool, dtype: str) -> int:
-    """A multiplication between each two operands, and an addition for each term of a sum."""
-    return points * (max(0, operands - 1) + summed) * real_products(dtype)
+    """A multiplication between each two operands, and an addition for each term of a sum.
+
+    A point is one index of each label. A 10 x 20 by 20 x 30 product has 6000:
+
+    >>> _flops(10 * 20 * 30, operands=2, summed=True, dtype="float32")
+    12000
+    """
+    multiplications = max(0, operands - 1)
+    additions = 1 if summed else 0
+    return points * (multiplications + additions) * real_products(dtype)
 
 
 def flops_of(step: Contraction) -> int:
@@ -46,7 +54,8 @@ def sizes_of(step: Contraction) -> dict[str, int]:
 
 def equation_of(stage: Stage, step: Step) -> str:
     spell, nodes = stage.network.spell, stage.steps.nodes
-    return f"{','.join(spell(nodes[x].axes) for x in step.operands)}->{spell(nodes[step.output].axes)}"
+    inputs = ",".join(spell(nodes[x].axes) for x in step.operands)
+    return f"{inputs}->{spell(nodes[step.output].axes)}"
 
 
 def total_flops(plan: Plan) -> int:
@@ -55,12 +64,13 @@ def total_flops(plan: Plan) -> int:
     for _, _, stage in plan.stages:
         for step, runs, (contraction, _) in zip(stage.order, stage.step_runs, contractions(stage, None)):
             labels = stage.labels(step)
-            padded, real = 1, 1  # indices of the step's sliced labels, if every slice were full and as it is
+            actual = 1  # points of the step's sliced labels
+            padded = 1  # the same, if every slice were full
             for (label, chunk), count in zip(stage.slices, stage.counts):
                 if label in labels:
                     padded *= chunk * count
-                    real *= stage.network.extents[label]
-            total += flops_of(contraction) * runs * real // padded
+                    actual *= stage.network.extents[label]
+            total += flops_of(contraction) * runs * actual // padded
     return total
 
 
@@ -71,9 +81,9 @@ def describe(plan: Plan, gpu: Gpu, precision: str = "full") -> dict[str, Any]:
     live_bytes = [live for _, _, stage in plan.stages for live in stage.live_bytes]
     peak = max(live + step["scratch_bytes"] for live, step in zip(live_bytes, steps))
     flops = total_flops(plan)
-    unsliced_flops = (
-        total_flops(unsliced(network, Tree.of(network, plan.pairs))) if plan.slices > 1 else flops
-    )
+    unsliced_flops = flops
+    if plan.slices > 1:
+        unsliced_flops = total_flops(unsliced(network, Tree.of(network, plan.pairs)))
     summed = len(labels_of(network.output)) < len(network.extents)
     naive = _flops(prod(network.extents), len(network.operands), summed, network.dtype)
     return {
@@ -125,6 +135,7 @@ def _steps(plan: Plan, gpu: Gpu, precision: str) -> list[dict[str, Any]]:
 
 
 def _kernel(step: Contraction, gpu: Gpu, precision: str, room: int) -> _Kernel:
+    """`room` is the most scratch that it may take."""
     if 0 in step.extents or prod(step.extents) >= _MOST_POINTS:
         return _Kernel("none", "", 0, step.traffic)
     choice = choose(step, gpu, precision, room)

@@ -7,15 +7,21 @@ from ...planner.text import plural, printable, shorten, show_bytes, show_count, 
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]], left: int) -> list[str]:
-    """The first `left` columns are flush left, and the others, which hold numbers, flush right."""
+    """The first `left` columns are flush left, and the others, which hold numbers, flush right.
+
+    >>> for line in table(["kernel", "M"], [["matmul", 4096], ["lanes", 32]], left=1):
+    ...     print(line)
+    kernel     M
+    matmul  4096
+    lanes     32
+    """
     cells = [list(header), *([printable(str(cell)) for cell in row] for row in rows)]
     widths = [max(len(row[i]) for row in cells) for i in range(len(header))]
-    return [
-        "  ".join(
-            x.ljust(n) if i < left else x.rjust(n) for i, (x, n) in enumerate(zip(row, widths))
-        ).rstrip()
-        for row in cells
-    ]
+
+    def padded(column: int, cell: str) -> str:
+        return cell.ljust(widths[column]) if column < left else cell.rjust(widths[column])
+
+    return ["  ".join(map(padded, range(len(header)), row)).rstrip() for row in cells]
 
 
 def show_share(share: float) -> str:
@@ -26,8 +32,8 @@ def plan_table(plan: dict[str, Any]) -> str:
     """`plan` is what `describe` returns."""
     sliced = plan["slices"] > 1
     rows = [_step_row(number, step, sliced) for number, step in enumerate(plan["steps"], 1)]
-    saving = plan["log10_saving"]
-    times = f"{10**saving:.3g}" if saving < 100 else f"1e{saving:.0f}"
+    exponent = plan["log10_saving"]  # the saving itself may be too large for a float
+    times = f"{10**exponent:.3g}" if exponent < 100 else f"1e{exponent:.0f}"
     limit = f" of {show_bytes(plan['memory_limit'])}" if plan["memory_limit"] else ""
     lines = [
         *table(list(rows[0]), [list(row.values()) for row in rows], left=4),

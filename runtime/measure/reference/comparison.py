@@ -13,23 +13,31 @@ from .grids import Indices
 
 @dataclass
 class Comparison:
-    """NaN equals NaN, and inf equals inf. Errors and norms are of the elements that are finite in both."""
+    """NaN equals NaN, and inf equals inf. Errors and norms are of the elements that are finite in both.
+
+    >>> found = Comparison()
+    >>> found.add([range(3)], np.array([3.0, 4.5, np.nan]), np.array([3.0, 4.0, np.nan]), allowed=0.1)
+    >>> found.elements, found.different, found.not_finite, found.relative_error
+    (3, 1, 1, 0.1)
+    """
 
     # Whether inf may stand for NaN or -inf. With an infinite input, the order of the sums decides which.
     any_order: bool = False
-    elements: int = 0
+    elements: int = 0  # compared so far
     different: int = 0  # outside the tolerance
     not_finite: int = 0  # on either side
     overflowed: int = 0  # of those: finite, but not in the result's dtype, or inf on the way there
     unsettled: int = 0  # of those: passed only by `any_order`
     largest: float = 0.0  # of the differences
-    error_norm: float = 0.0
-    norm: float = 0.0
+    error_norm: float = 0.0  # the 2-norm of the differences
+    norm: float = 0.0  # that of the wanted values
     first: tuple[tuple[int, ...], object, object] | None = None  # an index that differs, and both values
 
     @property
     def relative_error(self) -> float:
-        return self.error_norm / self.norm if self.norm else float("inf") if self.error_norm else 0.0
+        if self.norm:
+            return self.error_norm / self.norm
+        return float("inf") if self.error_norm else 0.0
 
     @np.errstate(all="ignore")
     def add(self, indices: Sequence[Indices], got: Array, wanted: Array, allowed: Array | float) -> None:
@@ -39,8 +47,9 @@ class Comparison:
         finite = np.isfinite(x) & np.isfinite(y)
         error = np.where(finite, np.abs(x - y), 0)
         if _is_exact(got) and _is_exact(wanted):  # float64 cannot tell large integers apart
-            close = np.abs((got.astype(np.uint64) - wanted.astype(np.uint64)).view(np.int64))
-            error = np.where(error < 2**62, close, error).astype(np.float64)
+            exact_error = np.abs((got.astype(np.uint64) - wanted.astype(np.uint64)).view(np.int64))
+            fits_int64 = error < 2**62  # with room for the rounding of `error` itself
+            error = np.where(fits_int64, exact_error, error).astype(np.float64)
         wrong = finite & (error > allowed)
         if not finite.all():
             self.not_finite += int((~finite).sum())
@@ -89,5 +98,6 @@ def _is_exact(array: Array) -> bool:
 
 
 def _norm(values: Array) -> float:
+    """Of values that are not negative. They are scaled first, so that their squares cannot overflow."""
     top = float(values.max(initial=0))
     return top * float(np.linalg.norm(values / top)) if top else 0.0

@@ -18,7 +18,7 @@ _ELLIPSIS = "..."
 class Formula:
     """`scale * einsum(operands)` plus weighted addends. The planner accepted it, so nothing is refused."""
 
-    terms: Sequence[Term]
+    terms: Sequence[Term]  # one for each operand
     output: Term
     operands: Sequence[Source]
     dtype: str  # of the result; the operands are cast to it first
@@ -42,14 +42,18 @@ class Formula:
 
 
 def read_equation(text: str, words: bool, ranks: Sequence[int]) -> tuple[list[Term], Term]:
-    """The operands' terms and the output's. An ellipsis becomes its axes' distances from its end:
-    `...ij,...j` with ranks 4 and 2 gives (-2, -1, "i", "j"), (-1, "j") and the output (-2, -1, "i")."""
+    """The operands' terms and the output's. An ellipsis becomes its axes' distances from its end.
+
+    >>> read_equation("...ij,...j", words=False, ranks=[4, 2])
+    ([(-2, -1, 'i', 'j'), (-1, 'j')], (-2, -1, 'i'))
+    """
     token = re.compile(r"\.\.\.|\w+" if words else r"\.\.\.|\S")
     left, arrow, right = text.replace("→", "->").replace("…", _ELLIPSIS).partition("->")
     inputs = [token.findall(part) for part in left.split(",")]
     uses = Counter(name for names in inputs for name in names if name != _ELLIPSIS)
     implicit = [_ELLIPSIS, *sorted(name for name, count in uses.items() if count == 1)]
     output = token.findall(right) if arrow else implicit
+    # How many axes each operand's ellipsis stands for.
     covered = [rank - len(names) + 1 if _ELLIPSIS in names else 0 for names, rank in zip(inputs, ranks)]
     return list(map(_spelled_out, inputs, covered)), _spelled_out(output, max(covered))
 

@@ -17,14 +17,21 @@ class Call(NamedTuple):
     """Tensors are numbered from the operands on: each call's result takes the next number."""
 
     tensors: tuple[int, ...]  # one or two
-    result: Term
+    result: Term  # the labels of what it makes
 
 
 def order_calls(terms: Sequence[Term], output: Term, sizes: Mapping[Label, int]) -> list[Call]:
-    """Diagonals and lone sums, then always the pair that frees the most memory, then the output's order."""
+    """Diagonals and lone sums, then always the pair that frees the most memory, then the output's order.
+
+    >>> for call in order_calls([("i", "i"), ("i", "j")], output=("j",), sizes={"i": 2, "j": 3}):
+    ...     print(sorted(call.tensors), call.result)
+    [0] ('i',)
+    [1, 2] ('j',)
+    [3] ('j',)
+    """
     calls: list[Call] = []
     alive = dict(enumerate(terms))
-    holders: dict[Label, set[int]] = defaultdict(set)
+    holders: dict[Label, set[int]] = defaultdict(set)  # the live tensors that have each label
     for tensor, term in [*alive.items(), (_OUTPUT, output)]:
         for label in term:
             holders[label].add(tensor)
@@ -64,7 +71,7 @@ def order_calls(terms: Sequence[Term], output: Term, sizes: Mapping[Label, int])
         _, first, second = heapq.heappop(pairs)
         if first in alive and second in alive:
             offer_pairs(contract(first, second))
-    product, *factors = sorted(alive, key=lambda tensor: size(alive[tensor]))
+    product, *factors = sorted(alive, key=lambda tensor: size(alive[tensor]))  # those that found no partner
     for factor in factors:
         product = contract(product, factor)
     return [*calls, Call((product,), output)]

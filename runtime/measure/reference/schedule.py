@@ -22,10 +22,12 @@ _SAMPLE_SIZES = (SAMPLE_ELEMENTS, 1 << 12, 1 << 6, 1)  # tried in turn
 
 
 class Schedule(NamedTuple):
+    """`Evaluation` cuts each grid and the summed labels into tiles, and makes the calls for each tile."""
+
     grids: list[Grid]  # the elements of the result that it covers
     whole: bool  # whether those are all
     terms: list[Term]  # of every tensor, as the calls number them; a stretched axis is left out
-    calls: list[Call]
+    calls: list[Call]  # that compute one tile
     tile: dict[Label, int]  # how many indices of each label are taken at once
 
 
