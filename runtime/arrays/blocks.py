@@ -17,7 +17,7 @@ from .dtypes import dtype_name, numpy_dtype
 Array = NDArray[Any]
 Bytes = NDArray[np.uint8]
 
-PIECE_BYTES = 4 << 20
+PIECE_BYTES = 4 << 20  # the most that a thread moves at once, and so the size of its pinned buffer on a GPU
 
 
 class Source(Protocol):
@@ -43,7 +43,8 @@ class Sink(Protocol):
     def sequential(self) -> bool:
         """Whether it takes blocks only one after another, from the start, as a pipe does."""
 
-    def write(self, box: Box, raw: Bytes) -> None: ...
+    def write(self, box: Box, raw: Bytes) -> None:
+        """Put a dense block in its place."""
 
 
 def files_of(source: object) -> dict[str, os.stat_result | None]:
@@ -57,6 +58,7 @@ def whole(shape: Sequence[int]) -> Box:
 
 
 def index_of(box: Box) -> tuple[Any, ...]:
+    """A box as NumPy's index. The ellipsis keeps a 0-d array from becoming a scalar."""
     return (*(slice(span.start, span.stop) for span in box), ...)
 
 
@@ -65,7 +67,11 @@ def box_bytes(box: Box, dtype: str) -> int:
 
 
 def memory_order(strides: Sequence[int]) -> tuple[int, ...]:
-    """Axes from slowest to fastest; empty for C order."""
+    """Axes from slowest to fastest; empty for C order. A broadcast axis counts as the slowest.
+
+    >>> memory_order((24, 8)), memory_order((8, 16)), memory_order((8, 0))
+    ((), (1, 0), (1, 0))
+    """
     order = tuple(sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]) or -np.inf))
     return () if order == tuple(range(len(order))) else order
 
@@ -78,22 +84,33 @@ def as_block(raw: Bytes, box: Box, operand: Operand) -> Array:
 
 
 def pieces(box: Box, operand: Operand) -> Iterator[tuple[Box, int, int]]:
-    """Cut a block into boxes of at most PIECE_BYTES, each with its place and size in the dense block."""
+    """Cut a block into boxes of at most PIECE_BYTES, each with its place and size in the dense block.
+
+    Six rows of 1 MiB make a piece of four rows and one of two:
+
+    >>> operand = Operand((6, 1 << 20), "int8")
+    >>> for (rows, _), offset, size in pieces(whole(operand.shape), operand):
+    ...     print(rows, offset, size)
+    range(0, 4) 0 4194304
+    range(4, 6) 4194304 2097152
+    """
     if not all(box):
         return
-    order, inner = list(operand.memory_order), itemsize(operand.dtype)
-    while order and inner * len(box[order[-1]]) <= PIECE_BYTES:
-        inner *= len(box[order.pop()])
-    if not order:
-        yield box, 0, inner
+    outer = list(operand.memory_order)  # the axes that a piece cannot take whole
+    inner_bytes = itemsize(operand.dtype)  # of those that it can
+    while outer and inner_bytes * len(box[outer[-1]]) <= PIECE_BYTES:
+        inner_bytes *= len(box[outer.pop()])
+    if not outer:
+        yield box, 0, inner_bytes
         return
-    steps = dict.fromkeys(order, 1) | {order[-1]: PIECE_BYTES // inner}
+    cut_axis = outer[-1]  # a piece has several indices of this axis, and one of each slower axis
+    steps = dict.fromkeys(outer, 1) | {cut_axis: PIECE_BYTES // inner_bytes}
     offset = 0
     for starts in product(*(range(0, len(box[axis]), step) for axis, step in steps.items())):
         piece = list(box)
         for (axis, step), start in zip(steps.items(), starts):
             piece[axis] = box[axis][start : start + step]
-        size = inner * len(piece[order[-1]])
+        size = inner_bytes * len(piece[cut_axis])
         yield tuple(piece), offset, size
         offset += size
 
@@ -129,8 +146,20 @@ class MappedSource:
             as_block(raw, box, self.operand)[...] = self._function(read_block(self._source, box))
 
 
+def _as_slice(span: range) -> slice:
+    if not span:
+        return slice(0)
+    stop = span.stop if span.stop >= 0 else None  # a slice would count a negative stop from the end
+    return slice(span.start, stop, span.step)
+
+
 class MemoryArray:
-    """A NumPy array as a source or a sink."""
+    """A NumPy array as a source or a sink.
+
+    >>> source = MemoryArray(np.arange(6).reshape(2, 3))
+    >>> read_block(source, (range(0, 2), range(1, 3))).tolist()
+    [[1, 2], [4, 5]]
+    """
 
     sequential = False
 
@@ -146,14 +175,7 @@ class MemoryArray:
 
     def sliced(self, indices: list[range | int]) -> "MemoryArray":
         """A sub-block. An integer drops its axis."""
-        index = [
-            x
-            if isinstance(x, int)
-            else slice(x.start, x.stop if x.stop >= 0 else None, x.step)
-            if x
-            else slice(0)
-            for x in indices
-        ]
+        index = [x if isinstance(x, int) else _as_slice(x) for x in indices]
         return MemoryArray(self.array[(*index, ...)], self.operand.name)
 
     def write(self, box: Box, raw: Bytes) -> None:

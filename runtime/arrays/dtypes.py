@@ -51,11 +51,14 @@ def dtype_name(dtype: np.dtype[Any], owner: str) -> str:
 
 
 def promote(names: Iterable[str]) -> str:
-    """`np.result_type` of all at once. bfloat16 promotes as float16 does, and with it gives float32."""
-    distinct = set(names)
-    result = np.result_type(
-        *("float16" if name == "bfloat16" else name for name in distinct or {"bool"})
-    ).name
+    """`np.result_type` of all at once. bfloat16 promotes as float16 does, and with it gives float32.
+
+    >>> promote(["bfloat16", "int8"]), promote(["bfloat16", "float16"])
+    ('bfloat16', 'float32')
+    """
+    distinct = set(names) or {"bool"}
+    known_to_numpy = ["float16" if name == "bfloat16" else name for name in distinct]
+    result = np.result_type(*known_to_numpy).name
     if result == "float16" and "bfloat16" in distinct:
         return "float32" if "float16" in distinct else "bfloat16"
     return result
@@ -78,4 +81,5 @@ def result_dtype(names: Iterable[str], wanted: str | None = None, scalars: Itera
 
 
 def _rank(dtype: str) -> int:
+    """Its kind's place in `_KINDS`. Signed and unsigned integers rank alike."""
     return _KINDS.index(DTYPES[dtype].kind.replace("u", "i"))

@@ -39,9 +39,18 @@ def npy_header(operand: Operand) -> bytes:
 
 @dataclass(frozen=True)
 class FileArray:
+    """A source or a sink. It holds no open file, so it can be sent to another process.
+
+    Slicing reads nothing. Every other element of row 1 of a 4 x 6 matrix, after a header of 128 bytes:
+
+    >>> row = FileArray.dense("a.npy", Operand((4, 6), "float32"), 128).sliced([1, range(0, 6, 2)])
+    >>> row.operand.shape, row.offset, row.strides
+    ((3,), 152, (8,))
+    """
+
     path: str
     operand: Operand
-    offset: int
+    offset: int  # of the first element, in bytes
     strides: tuple[int, ...]  # in bytes
     swapped: bool = False  # whether its byte order is not the machine's
     status: os.stat_result | None = None  # for an input, as it was when its header was read
@@ -124,24 +133,28 @@ class FileArray:
     def _gather(
         self, descriptor: int, start: int, outer: list[tuple[int, int]], run: int, raw: Bytes
     ) -> None:
+        """Fill `raw` with runs, which are given as `_runs` gives them."""
         if not outer:
             return self._read_exactly(descriptor, start, raw)
-        low = sum(min(0, (count - 1) * stride) for count, stride in outer)
-        span = run + sum((count - 1) * abs(stride) for count, stride in outer)
+        low = sum(min(0, (count - 1) * stride) for count, stride in outer)  # the lowest byte, from `start`
+        span = run + sum((count - 1) * abs(stride) for count, stride in outer)  # bytes, with the gaps
         (count, stride), inner = outer[0], outer[1:]
-        if span > raw.size + raw.size // run * _GAP:  # runs far apart are read one by one
+        run_count = raw.size // run
+        if span > raw.size + run_count * _GAP:  # runs far apart are read one by one
             for i, part in enumerate(raw.reshape(count, -1)):
                 self._gather(descriptor, start + i * stride, inner, run, part)
-        elif span > PIECE_BYTES // 2:
+        elif span > PIECE_BYTES // 2:  # too much to hold with its gaps
             half, size = count // 2, raw.size // count
             for first, n in ((0, half), (half, count - half)):
                 part = raw[first * size : (first + n) * size]
-                self._gather(descriptor, start + first * stride, [(n, stride)] * (n > 1) + inner, run, part)
+                loops = [(n, stride), *inner] if n > 1 else inner
+                self._gather(descriptor, start + first * stride, loops, run, part)
         else:  # close ones are read with their gaps
             spanned = np.empty(span, np.uint8)
             self._read_exactly(descriptor, start + low, spanned)
             shape, strides = zip(*outer)
-            raw.view(f"V{run}").reshape(shape)[...] = np.ndarray(shape, f"V{run}", spanned, -low, strides)
+            one_run = f"V{run}"  # a dtype whose element is a whole run
+            raw.view(one_run).reshape(shape)[...] = np.ndarray(shape, one_run, spanned, -low, strides)
 
     def _read_exactly(self, descriptor: int, start: int, raw: Bytes) -> None:
         done = 0
@@ -153,7 +166,7 @@ class FileArray:
 
     def write(self, box: Box, raw: Bytes) -> None:
         start, outer, run = self._runs(box)
-        places = np.array([start])
+        places = np.array([start])  # where each run begins
         for count, stride in outer:
             places = np.add.outer(places, np.arange(count) * stride).ravel()
         with self._opened(os.O_WRONLY) as descriptor:

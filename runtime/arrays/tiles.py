@@ -20,7 +20,7 @@ import numpy as np
 
 from ...planner.dtypes import itemsize
 from ...planner.language.network import Operand
-from ...planner.memory.stage import Box
+from ...planner.memory.stage import Box, ceil_div
 from .blocks import PIECE_BYTES, Array, Bytes, MemoryArray, as_block, index_of, read_block, whole
 from .file_array import FileArray
 
@@ -35,7 +35,11 @@ def regular_starts(shape: Sequence[int], chunk: Sequence[int]) -> ChunkStarts:
 
 
 def starts_within(starts: Sequence[int], picked: range) -> Sequence[int]:
-    """The positions in a slice of an axis at which it enters another chunk."""
+    """The positions in a slice of an axis at which it enters another chunk.
+
+    >>> starts_within([0, 10, 20], range(4, 30, 4))  # 4 and 8, then 12 and 16, then 20, 24 and 28
+    [0, 2, 4]
+    """
     if len(picked) < 2:
         return [0]
     if (picked.start, picked.step) == (0, 1):
@@ -44,7 +48,7 @@ def starts_within(starts: Sequence[int], picked: range) -> Sequence[int]:
     crossed = starts[bisect_right(starts, low) : bisect_right(starts, high)]
     # Going up, a chunk is entered at its start. Going down, the one before it is entered just below that.
     distances = (start - low if picked.step > 0 else high - start + 1 for start in crossed)
-    return sorted({0, *(-(-distance // abs(picked.step)) for distance in distances)})
+    return sorted({0, *(ceil_div(distance, abs(picked.step)) for distance in distances)})
 
 
 def _tile_edges(operand: Operand, starts: ChunkStarts) -> list[list[int]]:
@@ -67,6 +71,8 @@ def _within(part: Box, box: Box) -> Box:
 
 @dataclass
 class _Kept:
+    """A tile that was inflated, and of which later blocks will want more."""
+
     values: MemoryArray | FileArray
     unread: int  # elements that the present pass has yet to take
 

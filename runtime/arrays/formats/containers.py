@@ -22,7 +22,7 @@ class Foreign(NamedTuple):
     """A format that is known only so that it is named, and not replaced."""
 
     starts: tuple[bytes, ...]  # its possible first bytes
-    advice: str
+    advice: str  # how to get its arrays into a format that is read
 
 
 _TORCH = "a pickle from torch.save"
@@ -86,7 +86,7 @@ def kind_of(file: IO[bytes], path: str) -> str | None:
     for kind, (starts, _) in FOREIGN.items():
         if head.startswith(starts):
             return kind
-    is_json = head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{")
+    is_json = head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{")  # after any byte order mark and spaces
     if is_json and b'"weight_map"' in os.pread(descriptor, _INDEX_HEAD_BYTES, 0):
         return "shards"
     # What is left may be damaged, and then its suffix says whose error to give.

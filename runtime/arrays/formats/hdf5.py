@@ -42,12 +42,13 @@ def open_member(path: str, member: str, name: str) -> LibraryArray | None:
         if not is_array(dataset):
             return None
         require_numbers(dataset, name)
-        decode, reverse = decoder_of(dataset, name), matlab.is_variable(dataset)
+        decode = decoder_of(dataset, name)
+        reverse = matlab.is_variable(dataset)
         operand = _operand(dataset, decode, reverse, name)
         storage = Storage(dataset, name)
         require_filters(storage.filters, name)
         linked = walk.files | storage.files
-        padded = not reverse and operand.shape != dataset.shape
+        padded = not reverse and operand.shape != dataset.shape  # to the sizes of its netCDF dimensions
         starts = storage.chunk_starts if all(operand.shape) else None
         if starts and padded and dataset.chunks:
             starts = regular_starts(operand.shape, dataset.chunks)
@@ -88,11 +89,11 @@ def _operand(dataset: Any, decode: Decode, reverse: bool, name: str) -> Operand:
 class _Reader:
     """Fetches blocks of one dataset, in this process or on a cluster's worker."""
 
-    path: str
-    name: str
-    location: bytes
-    linked: frozenset[str]
-    decode: Decode = np.asarray
+    path: str  # the file's, absolute
+    name: str  # the operand's, for messages
+    location: bytes  # the dataset's path within the file
+    linked: frozenset[str]  # the other files that it needed when it was opened
+    decode: Decode = np.asarray  # from its stored numbers to its values
     reverse: bool = False  # whether the operand's axes are the dataset's, backwards
     padded_dtype: str | None = None  # of an operand that goes on past the dataset's end, as NaN
 

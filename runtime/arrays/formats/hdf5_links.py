@@ -69,7 +69,7 @@ def locate(target: str, holder: str, prefixes: list[str]) -> str | None:
     folders = [
         *filter(None, prefixes),
         os.path.dirname(holder),
-        "",
+        "",  # the working folder
         os.path.dirname(os.path.realpath(holder)),
     ]
     paths = (os.path.join(os.getcwd(), folder, target) for folder in folders)
@@ -83,7 +83,7 @@ class Walk(ExitStack):
         super().__init__()
         self.name = name  # of the operand, for messages
         self.files: dict[str, os.stat_result] = {}  # that external links led to
-        self._links = 0
+        self._links = 0  # soft and external ones that were followed
 
     def find(self, group: Any, path: bytes) -> Any:
         """The group or dataset at a path, or None."""

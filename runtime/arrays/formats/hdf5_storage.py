@@ -32,14 +32,16 @@ class Storage:
         return regular_starts(dataset.shape, dataset.chunks) if filters else None
 
     def _note_raw_files(self, dataset: Any) -> None:
-        settings, left = dataset.id.get_create_plist(), dataset.size * dataset.id.get_type().get_size()
+        """A dataset may keep its bytes in plain files, filling the room that it has in each in turn."""
+        settings = dataset.id.get_create_plist()
+        bytes_left = dataset.size * dataset.id.get_type().get_size()
         folder = os.fsdecode(dataset.id.get_access_plist().get_efile_prefix())
         for i in range(settings.get_external_count()):
             target, offset, room = settings.get_external(i)
-            used = min(left, room)
+            used = min(bytes_left, room)
             if not used:
                 continue
-            left -= used
+            bytes_left -= used
             path = os.path.join(os.getcwd(), folder, os.fsdecode(target))
             if not os.path.isfile(path):
                 raise EinsumError(f"{self._name} keeps its data in {path}, which is missing")

@@ -14,7 +14,7 @@ from .hdf5_links import shown_name
 
 class Mapping(NamedTuple):
     target: str  # the source's file, as it is written
-    member: str
+    member: str  # the source's name in that file
     taken: Any  # HDF5's selection in the source
     region: Any  # and in the virtual dataset
 
@@ -78,13 +78,14 @@ class VirtualChunks:
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         self._shape = shape
-        self._starts: list[set[int]] = [{0} for _ in shape]
+        self._starts: list[set[int]] = [{0} for _ in shape]  # by axis, where a source's chunk begins
         self._longest: dict[int, int] = {}  # of the chunks, by axis
 
     def add(self, starts: ChunkStarts, shape: tuple[int, ...], taken: Any, region: Any) -> None:
         """A source of this shape, of which `taken` is mapped to `region`."""
         if _is_unlimited(region):  # its frames come first, and the axes of a frame are the source's last
-            for axis, source_starts, size in zip(range(len(self._shape))[::-1], starts[::-1], shape[::-1]):
+            from_the_last = reversed(range(len(self._shape)))
+            for axis, source_starts, size in zip(from_the_last, reversed(starts), reversed(shape)):
                 self._note_lengths(axis, source_starts, size)
             return
         spans, source_spans = _spans(region, self._shape), _spans(taken, shape)

@@ -22,18 +22,24 @@ Fetch = Callable[[tuple[slice, ...]], Array]  # a block of the whole member, by 
 class Stored(NamedTuple):
     """A member as it is in the file, before it is decoded."""
 
-    fetch: Fetch
-    dtype: str
+    fetch: Fetch  # of the stored numbers
+    dtype: str  # theirs
     same_axes: bool  # whether an index means the same element before and after
 
 
 @dataclass(frozen=True)
 class LibraryArray:
+    """A source that is a member of a file, or a part of one.
+
+    Row 2 of a 4 x 6 dataset has the indices `(2, range(0, 6))`, and its operand has the shape `(6,)`. To read
+    the box `(range(1, 3),)` of it, `fetch` is asked for `(slice(2, 3, 1), slice(1, 3, 1))`.
+    """
+
     path: str
-    member: str
+    member: str  # its name in the file
     operand: Operand
     fetch: Fetch
-    status: os.stat_result
+    status: os.stat_result  # of the file, when it was opened
     indices: tuple[range | int, ...]  # which part of the member it is
     # The other files on the way to its data, or that hold it, as they were when it was opened.
     linked: tuple[tuple[str, os.stat_result], ...] = ()
@@ -98,7 +104,7 @@ class LibraryArray:
         finally:
             self._require_unchanged()
         dtype = numpy_dtype(self.operand.dtype)
-        is_bytes = found.dtype.kind == "V" and found.itemsize == dtype.itemsize
+        is_bytes = found.dtype.kind == "V" and found.itemsize == dtype.itemsize  # as bfloat16 is stored
         found = found.view(dtype) if is_bytes else found.astype(dtype, copy=False)
         backwards = tuple(axis for axis, x in enumerate(wanted) if x.step < 0)
         return np.asarray(np.flip(found, backwards)).reshape([len(span) for span in box])

@@ -30,14 +30,20 @@ _SHADOWED_PREFIX = b"_nc4_non_coord_"  # of the dataset of a variable that has t
 
 @dataclass(frozen=True)
 class Packing:
-    """With a scale of 0.01, an offset of 5 and -1 for missing, the stored [100, -1] stand for [6.0, nan]."""
+    """From a variable's stored numbers to its values.
+
+    >>> scale, offset = np.float64(0.01), np.float64(5)
+    >>> packing = Packing(np.dtype("int16"), scale, offset, missing=(-1,), lowest=None, highest=None)
+    >>> packing(np.array([100, -1], np.int16)).tolist()
+    [6.0, nan]
+    """
 
     stored: np.dtype[Any]  # unsigned, where `_Unsigned` says so
-    scale: Any  # NumPy scalars, whose types decide that of the values; or None
+    scale: Any  # this and the offset are NumPy scalars, whose types decide that of the values; or None
     offset: Any
-    missing: tuple[Any, ...]  # these three are compared with the stored numbers
-    lowest: Any
-    highest: Any
+    missing: tuple[Any, ...]  # stored numbers that stand for NaN
+    lowest: Any  # so does any stored number below this; or None
+    highest: Any  # and any above this
 
     def __call__(self, raw: Array) -> Array:
         stored = raw.astype(self.stored, copy=False)

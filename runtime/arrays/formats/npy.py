@@ -26,14 +26,26 @@ IN_MEMORY = PIECE_BYTES  # a larger array from a stream goes to a temporary file
 
 
 class Header(NamedTuple):
+    """What a .npy file says of its array.
+
+    >>> import io
+    >>> stream = io.BytesIO()
+    >>> np.save(stream, np.zeros((2, 3), np.float32, order="F"))
+    >>> _ = stream.seek(0)
+    >>> header = read_header(stream, stream.read(MAGIC_BYTES), "a.npy")
+    >>> header.operand.shape, header.operand.order, header.data_bytes
+    ((2, 3), (1, 0), 24)
+    """
+
     operand: Operand
-    swapped: bool
+    swapped: bool  # whether its byte order is not the machine's
 
     @property
     def data_bytes(self) -> int:
         return prod(self.operand.shape) * itemsize(self.operand.dtype)
 
     def require(self, available: int) -> None:
+        """Refuse the array if the bytes after its header are too few."""
         if available < self.data_bytes:
             raise EinsumError(
                 f"{self.operand.name} is truncated: its header promises {self.data_bytes:,} bytes of data, "

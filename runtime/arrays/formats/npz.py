@@ -41,6 +41,8 @@ def _readable(name: str) -> Iterator[None]:
 
 
 class Archive:
+    """An open .npz file. Its members are the entries that end in .npy, without that suffix."""
+
     def __init__(self, path: str, name: str, status: os.stat_result | None) -> None:
         self._path, self._status = path, status
         with _readable(name):
@@ -79,17 +81,17 @@ class Archive:
             following = entry.file_size - stream.tell()
             header.require(following)
             stored = entry.compress_type == zipfile.ZIP_STORED and entry.compress_size == entry.file_size
-            in_place = stored and following == header.data_bytes > IN_MEMORY
+            only_data_follows = following == header.data_bytes
+            in_place = stored and only_data_follows and header.data_bytes > IN_MEMORY
             if not (in_place or headers_only):
                 array = read_stream(stream, header, workspace)
                 while stream.read(PIECE_BYTES):  # the checksum is compared only at the end
                     pass
                 return array
             with open(self._path, "rb") as file:
-                lengths = _LOCAL_HEADER.unpack(
-                    os.pread(file.fileno(), _LOCAL_HEADER.size, entry.header_offset)
-                )
-            start = entry.header_offset + _LOCAL_HEADER.size + sum(lengths)
+                local_header = os.pread(file.fileno(), _LOCAL_HEADER.size, entry.header_offset)
+            name_bytes, extra_bytes = _LOCAL_HEADER.unpack(local_header)
+            start = entry.header_offset + _LOCAL_HEADER.size + name_bytes + extra_bytes
             return header.in_file(self._path, start + stream.tell(), self._status)
 
     def copy_to(self, target: zipfile.ZipFile, without: str) -> None:

@@ -51,9 +51,9 @@ class _Tensor(NamedTuple):
 
 
 class _Contents(NamedTuple):
-    tensors: dict[str, _Tensor]
-    metadata: dict[str, str] | None
-    status: os.stat_result
+    tensors: dict[str, _Tensor]  # by name
+    metadata: dict[str, str] | None  # the header's free text, which a write keeps
+    status: os.stat_result  # of the file, when its header was read
 
 
 def _contents(path: str) -> _Contents:
@@ -128,7 +128,8 @@ def write(old: str | None, new: str, member: str, array: FileArray) -> None:
     with open(new, "wb") as file:
         file.write(_header(tensors, metadata))
         for name, tensor in tensors.items():
-            _copy(old if old and name != member else array.path, tensor, file)
+            source = old if old and name != member else array.path
+            _copy(source, tensor, file)
 
 
 def _header(tensors: dict[str, _Tensor], metadata: dict[str, str] | None) -> bytes:
