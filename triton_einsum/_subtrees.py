@@ -18,7 +18,6 @@ from .planner.language.network import Axes, Network
 from .planner.memory.spill import Subtree
 from .planner.memory.stage import Layout
 from .planner.search.path import to_path
-from .planner.steps.draft import intermediate_dtype
 from .planner.subtrees import cut_for_gradients
 
 
@@ -36,24 +35,27 @@ def einsum_by_subtrees(
     equation: str, tensors: Sequence[torch.Tensor], dtype: torch.dtype | None, settings: Settings
 ) -> Any:
     if len(tensors) > 2 and all(x.layout is torch.strided for x in tensors):
-        facts = tuple([(x.shape, x.dtype, x.stride(), _is_differentiated(x)) for x in tensors])
-        network, calls = _calls(equation, facts, dtype, settings)
+        facts = tuple([(x.shape, x.dtype, x.stride()) for x in tensors])
+        network, calls = _calls(equation, facts, _differentiated(tensors), dtype, settings)
         if len(calls) > 1:
             return _run(network, calls, tensors)
     return differentiable(equation, list(tensors), dtype, "|".join(settings), [], [])
 
 
-def _is_differentiated(tensor: torch.Tensor) -> bool:
-    return tensor.requires_grad or forward_ad.unpack_dual(tensor).tangent is not None
+def _differentiated(tensors: Sequence[torch.Tensor]) -> tuple[int, ...]:
+    """Tangents count only where nothing is saved: `torch.utils.checkpoint` may run a call again without."""
+    recorded = tuple([i for i, x in enumerate(tensors) if x.requires_grad])
+    return recorded or tuple(
+        [i for i, x in enumerate(tensors) if forward_ad.unpack_dual(x).tangent is not None]
+    )
 
 
 def _run(network: Network, calls: Sequence[_Call], tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-    dtype = TORCH_DTYPES[network.dtype]
-    values = {node: x.to(dtype) if node in network.rounded else x for node, x in enumerate(tensors)}
+    values = dict(enumerate(tensors))
     for call in calls:
         operands = [values.pop(node) for node in call.inputs]
         values[call.root] = differentiable(call.equation, operands, call.dtype, call.settings, [], [])
-    result = values[calls[-1].root].to(dtype)
+    result = values[calls[-1].root]
     for axis, label in enumerate(network.output):
         if label is None:
             result.unsqueeze_(axis)  # in place, so that the result is no view
@@ -62,15 +64,18 @@ def _run(network: Network, calls: Sequence[_Call], tensors: Sequence[torch.Tenso
 
 @lru_cache(512)
 def _calls(
-    equation: str, facts: tuple[Any, ...], dtype: torch.dtype | None, settings: Settings
+    equation: str,
+    facts: tuple[Any, ...],
+    wanted: tuple[int, ...],
+    dtype: torch.dtype | None,
+    settings: Settings,
 ) -> tuple[Network, list[_Call]]:
-    """`facts` has each operand's shape, dtype and strides, and whether it is differentiated."""
+    """`facts` has each operand's shape, dtype and strides, and `wanted` the operands to differentiate."""
     operands = [
         operand_at(shape, name_of(kind, f"operand {i}"), Layout(strides))
-        for i, (shape, kind, strides, _) in enumerate(facts)
+        for i, (shape, kind, strides) in enumerate(facts)
     ]
     network = bind(equation, operands, None if dtype is None else name_of(dtype), settings)
-    wanted = [i for i, (*_, differentiated) in enumerate(facts) if differentiated]
     subtrees, limit = cut_for_gradients(plan_network(network, settings), wanted)
     settings = settings._replace(memory_limit="" if limit is None else str(limit), words="words")
     return network, [_call(x, settings) for x in subtrees]
@@ -80,10 +85,8 @@ def _call(subtree: Subtree, settings: Settings) -> _Call:
     network = subtree.network
     output = tuple(label for label in network.output if label is not None)
     equation = f"{','.join(map(_spell, network.terms))}->{_spell(output)}"
-    # The last subtree too has an intermediate's dtype: in float16 it would round the float32 that it reads.
-    dtype = intermediate_dtype(network, (x.dtype for x in network.operands))
     settings = settings._replace(optimize=str(to_path(subtree.tree.pairs)))
-    return _Call(subtree.inputs, subtree.root, equation, TORCH_DTYPES[dtype], "|".join(settings))
+    return _Call(subtree.inputs, subtree.root, equation, TORCH_DTYPES[network.dtype], "|".join(settings))
 
 
 def _spell(axes: Axes) -> str:

@@ -18,19 +18,23 @@ from .planner.errors import EinsumError
 from .runtime.arrays.torch_arrays import from_numpy
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)  # a subclass may want to see the operator
+_MODE = torch._C._TorchDispatchModeKey
+_TRACING_MODES = (_MODE.FAKE, _MODE.PROXY, _MODE.FUNCTIONAL)
 
 
 def einsum_of_tensors(
     equation: str, operands: Sequence[Any], out: Any, dtype: Any, settings: Settings
 ) -> Any:
     """Every call comes through here, so it asks each tensor for as little as it can."""
-    traced = torch.compiler.is_compiling()  # a tracer sees only what goes through an operator
+    traced = torch.compiler.is_compiling()  # then shapes may be symbols, of which no tree can be planned
+    watched = False  # by a dispatch mode, which sees only what goes through an operator
     if not traced:
         if torch._C._are_functorch_transforms_active():
             raise EinsumError(
                 "the torch.func transforms are not supported; use torch.autograd, or a batch label"
             )
-        traced = torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
+        watched = torch._C._len_torch_dispatch_stack() > 0
+        traced = torch._C._is_tracing() or (watched and _in_a_tracing_mode())
     place, recording, recorded = None, torch.is_grad_enabled(), False
     for x in operands:
         device = x.device if isinstance(x, torch.Tensor) else None
@@ -45,7 +49,7 @@ def einsum_of_tensors(
         dtype = dtype if isinstance(dtype, torch.dtype) else TORCH_DTYPES[name_of(dtype)]
     elif kind and torch.is_autocast_enabled(kind):
         operands = autocast(equation, operands, kind, bool(settings.words))
-    if traced or not kind:
+    if traced or not kind or (watched and not recorded):
         result = differentiable(equation, list(operands), dtype, "|".join(settings), [], [])
     elif recorded or forward_ad._current_level >= 0:
         result = einsum_by_subtrees(equation, operands, dtype, settings)
@@ -58,6 +62,11 @@ def einsum_of_tensors(
     if not torch.can_cast(result.dtype, out.dtype):
         raise EinsumError(f"cannot cast the {result.dtype} result to out, which is {out.dtype}")
     return out.copy_(result)
+
+
+def _in_a_tracing_mode() -> bool:
+    """No other mode may change what a call saves: `torch.utils.checkpoint` may run it again outside."""
+    return any(torch._C._get_dispatch_mode(key) is not None for key in _TRACING_MODES)
 
 
 def from_foreign(array: Any) -> torch.Tensor:

@@ -2,12 +2,13 @@
 
 import pickle
 import random
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import pytest
 import torch
 from torch.autograd import gradcheck, gradgradcheck
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 import triton_einsum
 from triton_einsum import einsum
@@ -122,6 +123,23 @@ def test_recording_changes_no_dtype_and_no_rounding_of_an_operand(dtype):
     result = einsum("i,i,i->i", *tensors, dtype=dtype)
     torch.testing.assert_close(result, wanted, rtol=0, atol=0)
     assert [x.dtype for x in torch.autograd.grad(result.real, tensors)] == [torch.float64] * 3
+
+
+@pytest.mark.parametrize("watched", ["forward", "backward"])
+def test_a_checkpoint_with_a_dispatch_mode_in_one_pass(watched):
+    tensors = leaves(CHAIN[1])
+    with PairwiseSteps() if watched == "forward" else nullcontext():
+        total = checkpoint(lambda *x: einsum(CHAIN[0], *x), *tensors, use_reentrant=False).sum()
+    with PairwiseSteps() if watched == "backward" else nullcontext():
+        got = torch.autograd.grad(total, tensors)
+    torch.testing.assert_close(got, torch.autograd.grad(torch.einsum(CHAIN[0], *tensors).sum(), tensors))
+
+
+@pytest.mark.parametrize(("given", "dtype"), [("float16", None), ("float32", torch.bfloat16)])
+def test_no_wider_or_rounded_copy_is_saved(given, dtype):
+    tensors = leaves([(4, 4)] * 3, given)
+    _, saved = saved_by(lambda: einsum("ab,bc,cd->ad", *tensors, dtype=dtype))
+    assert [x.data_ptr() for x in saved] == [x.data_ptr() for x in tensors]
 
 
 def test_an_empty_sum_has_gradients_of_zero():
