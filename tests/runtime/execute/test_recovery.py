@@ -8,6 +8,7 @@ import signal
 import socket
 import time
 
+import dask
 import distributed
 import numpy as np
 import pytest
@@ -174,6 +175,8 @@ def cluster():
         "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"},
     }
     with (
+        # Dask drops a worker for good if it is away this long after any loss, and here it is killed again.
+        dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"}),
         distributed.LocalCluster(n_workers=2, threads_per_worker=1, **options) as local,
         distributed.Client(local) as client,
     ):

@@ -1,15 +1,16 @@
-"""The worked examples in the planner's docstrings."""
+"""The worked examples in the docstrings."""
 
 import doctest
 from importlib import import_module
 
 import pytest
 
-from ..support import ROOT
+from .support import ROOT
 
 MODULES = [
     ".".join(path.relative_to(ROOT).with_suffix("").parts)
-    for path in sorted((ROOT / "planner").rglob("*.py"))
+    for folder in ("planner", "triton_kernels", "runtime", "cli")
+    for path in sorted((ROOT / folder).rglob("*.py"))
     if ">>>" in path.read_text()
 ]
 
