@@ -3,9 +3,9 @@
 from math import gcd
 
 from ..planner.dtypes import itemsize
+from ..planner.rounding import ceil_div, power_of_two
 from .gpu import SECTOR_BYTES
 from .modes import Digit, Order, Tensor, modes_of, runs, size_of
-from .rounding import ceil_div, power_of_two
 
 # Neither is measured.
 _LEAST_LARGE_RUN = 8  # scalars of the room that are always left for the large tensor's run

@@ -5,9 +5,9 @@ from math import gcd
 from typing import NamedTuple
 
 from ..planner.dtypes import itemsize
+from ..planner.rounding import ceil_div
 from ..planner.steps.contraction import Contraction
 from .launch import Launch, Pointer, map_leaves
-from .rounding import ceil_div
 
 
 class Round(NamedTuple):

@@ -4,9 +4,9 @@ from collections.abc import Collection, Sequence
 from math import prod
 
 from ..planner.dtypes import DTYPES, is_exact, itemsize
+from ..planner.rounding import ceil_div
 from .launch import NEGATE_ODD_COLUMNS, Axis, Mode, Pointer, Type, Variable, View, variable
 from .modes import PAIR, Digit, Order, Run, Tensor, runs, vector_width
-from .rounding import ceil_div
 
 INDEX_LIMIT = 2**31 - 2**16  # 32 bits, less room for a tile that reaches past the end
 # Extents that are compiled in. They are few, so they make few variants, and they divide cheaply.

@@ -7,10 +7,11 @@ from math import log, prod
 from ..cost import BYTES_PER_SECOND, tensor_core_rate
 from ..dtypes import accumulator, double
 from ..language.network import Network, labels_of
+from ..rounding import ceil_div
 from ..search.tree import Tree
 from ..steps.build import build_steps
 from ..steps.step import Steps
-from .stage import Slice, Stage, ceil_div
+from .stage import Slice, Stage
 
 # No constant here is measured. Each is a round figure for the reason beside it.
 MAX_SLICES = 1 << 24  # at `_STEP_SECONDS` each, so many already take 8 minutes

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ..dtypes import HALVES, accumulator, fits_half, itemsize, real
 from ..language.network import Network, labels_of
+from ..rounding import ceil_div
 from ..steps.contraction import ALIGNMENT, Contraction, Strided, dense_strides
 from ..steps.step import Step, Steps
 
@@ -26,10 +27,6 @@ class Layout(NamedTuple):
 
     strides: tuple[int, ...]  # in elements, for each axis
     alignment: int = ALIGNMENT  # bytes that divide its address
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def dense_layout(shape: Sequence[int], order: Sequence[int]) -> Layout:

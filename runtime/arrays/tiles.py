@@ -20,7 +20,8 @@ import numpy as np
 
 from ...planner.dtypes import itemsize
 from ...planner.language.network import Operand
-from ...planner.memory.stage import Box, ceil_div
+from ...planner.memory.stage import Box
+from ...planner.rounding import ceil_div
 from .blocks import PIECE_BYTES, Array, Bytes, MemoryArray, as_block, index_of, read_block, whole
 from .file_array import FileArray
 

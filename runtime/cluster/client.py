@@ -15,8 +15,8 @@ from distributed.comm.core import CommClosedError
 
 from ...planner.errors import DeviceError, EinsumError
 from ...planner.language.network import Operand
-from ...planner.memory.stage import ceil_div
 from ...planner.plan import Plan
+from ...planner.rounding import ceil_div
 from ..arrays.blocks import files_of
 from ..arrays.file_array import FileArray
 from ..devices.registry import gpu_count

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ...planner.cost import kernel_for
 from ...planner.dtypes import accumulator, itemsize
+from ...planner.rounding import ceil_div, power_of_two
 from ...planner.steps.contraction import Contraction
 from ..builder import Builder
 from ..choice import Choice, Demand, Tile
@@ -13,7 +14,6 @@ from ..gpu import SECTOR_BYTES, WARP, Gpu
 from ..launch import Launch, Type, Variable, variable
 from ..modes import Order, Run, Tensor, contiguous_scalars, halves_first, runs, size_of
 from ..product import Product, number_type, product_of
-from ..rounding import ceil_div, power_of_two
 from ..views import scalar_type, view
 
 # None of these is measured.

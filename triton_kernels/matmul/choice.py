@@ -10,12 +10,12 @@ from math import hypot, inf
 
 from ...planner.cost import BYTES_PER_SECOND, LAUNCH_SECONDS
 from ...planner.dtypes import HALVES, accumulator, itemsize
+from ...planner.rounding import ceil_div
 from ..builder import Builder
 from ..choice import Choice, Demand, Tile, Timed, by_time
 from ..gpu import Gpu
 from ..modes import runs
 from ..product import Product, Side
-from ..rounding import ceil_div
 from .layout import COLUMNS, ROWS, Orders, access, orders_for, packs_along_free
 from .packing import packed_pitch
 from .penalties import (

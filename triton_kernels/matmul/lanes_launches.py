@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from ...planner.cost import BYTES_PER_SECOND
 from ...planner.dtypes import accumulator, is_complex, itemsize
+from ...planner.rounding import ceil_div, power_of_two
 from ...planner.steps.contraction import Contraction
 from ..builder import Builder
 from ..choice import Choice, Tile, Timed
 from ..gpu import WARP, Gpu
 from ..launch import Launch, Type, Variable, View, variable
 from ..modes import PAIR, Order, Tensor, runs, scalars, size_of
-from ..rounding import ceil_div, power_of_two
 from ..views import numbers_view, scalar_type
 
 _SIDE = 8  # the longest side of a thread's patch

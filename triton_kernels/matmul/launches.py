@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...planner.dtypes import accumulator, itemsize
+from ...planner.rounding import ceil_div, round_up
 from ...planner.steps.contraction import ALIGNMENT
 from ..builder import Builder
 from ..choice import Choice
@@ -12,7 +13,6 @@ from ..launch import NEGATE_ODD_COLUMNS, NEGATE_ODD_ROWS, Launch, Pointer, View,
 from ..modes import NO_STRIDE, PAIR_OUT, SPLIT, Digit, Order, Tensor, modes_of, runs, size_of
 from ..product import Product
 from ..reduce.launches import combine
-from ..rounding import ceil_div, round_up
 from ..transpose.launches import transpose
 from ..views import pointer, scalar_type, view
 from .arguments import NO_PAIR, Output, Planes, Tiling

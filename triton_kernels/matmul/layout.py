@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...planner.dtypes import HALVES, itemsize
+from ...planner.rounding import ceil_div
 from ...planner.steps.contraction import ALIGNMENT
 from ..builder import Builder
 from ..choice import Choice
 from ..interleave import interleave
 from ..modes import Order, Run, Tensor, contiguous_scalars, halves_first, runs, size_of, vector_width
 from ..product import Product, Side
-from ..rounding import ceil_div
 
 ROWS, COLUMNS = 0, 1  # a product's two sides, as in `Choice.pack`
 

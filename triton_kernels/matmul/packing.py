@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from ...planner.dtypes import itemsize
+from ...planner.rounding import round_up
 from ...planner.steps.contraction import ALIGNMENT, dense_strides
 from ..builder import Builder
 from ..gpu import Gpu
@@ -10,7 +11,6 @@ from ..launch import sign_bit
 from ..modes import PAIR_OUT, Order, Tensor, modes_of, size_of
 from ..product import Side
 from ..reduce.launches import zero_padding
-from ..rounding import round_up
 from ..transpose.axes import Row
 from ..transpose.launches import CONJUGATE, PairRewrite, transpose
 

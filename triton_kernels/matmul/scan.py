@@ -3,12 +3,12 @@
 from typing import NamedTuple
 
 from ...planner.dtypes import itemsize
+from ...planner.rounding import ceil_div, power_of_two
 from ..builder import Builder
 from ..gpu import WARP
 from ..launch import Launch, Type, Variable, variable
 from ..modes import PAIR, PAIR_OUT, Order, Tensor, modes_of, size_of
 from ..product import Side
-from ..rounding import ceil_div, power_of_two
 from ..views import view
 
 FACTS = 4  # int32s that the scan stores for each row; `planes_kernel.scan_rows` lists them

@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ...planner.dtypes import itemsize
+from ...planner.rounding import ceil_div, power_of_two, round_up
 from ..choice import Tile
 from ..gpu import LEAST_DOT_SIDE, Gpu
-from ..rounding import ceil_div, power_of_two, round_up
 
 
 class Rated(NamedTuple):

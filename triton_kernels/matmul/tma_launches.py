@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from ...planner.dtypes import HALVES, itemsize
+from ...planner.rounding import ceil_div
 from ...planner.steps.contraction import ALIGNMENT
 from ..builder import Builder
 from ..choice import Choice
@@ -10,7 +11,6 @@ from ..gpu import Gpu
 from ..launch import Launch, Pointer, Type, Variable, variable
 from ..modes import Run, Tensor
 from ..product import Product
-from ..rounding import ceil_div
 from ..views import pointer
 from .arguments import Tiling
 

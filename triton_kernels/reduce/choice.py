@@ -1,10 +1,10 @@
 """Choose the tile, the split and the packing of a multiply-and-sum, by rules."""
 
 from ...planner.dtypes import accumulator, itemsize
+from ...planner.rounding import ceil_div, power_of_two
 from ..builder import Builder
 from ..choice import Choice, Demand, Tile
 from ..gpu import SECTOR_BYTES, Gpu
-from ..rounding import ceil_div, power_of_two
 from .sums import Sum, sum_of
 
 # None of these is measured by itself. `python -m benchmarks.fit` scores the default where it was timed.

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from ...planner.dtypes import accumulator, is_exact, itemsize
+from ...planner.rounding import ceil_div
 from ...planner.steps.contraction import Contraction
 from ..builder import Builder
 from ..choice import Choice, Tile
@@ -10,7 +11,6 @@ from ..gpu import Gpu
 from ..interleave import interleave
 from ..launch import Launch, Type, Variable, View, variable
 from ..modes import PAIR, SPLIT, Digit, Order, Tensor, halves_first, size_of
-from ..rounding import ceil_div
 from ..transpose.launches import transpose
 from ..views import numbers_view, scalar_type
 from .choice import SHORT_SUM, default_tile

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...planner.dtypes import is_complex, itemsize
+from ...planner.rounding import ceil_div
 from ...planner.steps.contraction import Contraction
 from ..builder import Builder
 from ..choice import Choice, Demand, Tile
 from ..gpu import Gpu
 from ..launch import Launch, Mode, Type, Variable, View, variable
 from ..modes import PAIR, Digit, Tensor, scalars, size_of
-from ..rounding import ceil_div
 from ..views import view
 from .axes import REST, RUN, WARPS, Axes, Row, X, Y, Z, axes_for, tile_for
 

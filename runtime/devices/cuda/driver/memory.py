@@ -4,7 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
-from .....planner.memory.stage import ceil_div
+from .....planner.rounding import round_up
 from ...base import Buffer
 from .calls import DriverError, call, cu
 
@@ -38,7 +38,7 @@ class Pool:
         return sum(size * len(addresses) for size, addresses in self._idle.items())
 
     def allocate(self, size: int) -> Buffer:
-        size = max(1, ceil_div(size, _GRAIN)) * _GRAIN
+        size = round_up(max(1, size), _GRAIN)
         idle = self._idle[size]
         address = idle.pop() if idle else self._fresh(size)
         return Buffer(address, Lease(address, idle.append))

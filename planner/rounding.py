@@ -1,4 +1,4 @@
-"""Rounding up, for counts of tiles and for their sides."""
+"""Rounding up, for counts of slices and tiles, and for the sides of tiles."""
 
 
 def ceil_div(a: int, b: int) -> int:
