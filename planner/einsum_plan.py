@@ -262,7 +262,9 @@ class _Fitter:
         if root not in self.known:
             choices: list[tuple[PlannedStage, ...]] = [(self._stage(root, cuts=()),)]
             if self.spill:
-                intermediates = [x for x in self.tree.subtree(root) if x in self.tree.joins and x != root]
+                intermediates = [
+                    x for x in self.tree.subtree(root) if x in self.tree.internal_nodes and x != root
+                ]
                 choices += [(*self.fit(cut), self._stage(root, cuts=(cut,))) for cut in intermediates]
             self.known[root] = min(choices, key=self._rank)
         return self.known[root]

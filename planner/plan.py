@@ -11,7 +11,7 @@ from .options import Options
 
 if TYPE_CHECKING:
     from .memory.placement import LiveRange
-    from .transforms.decompose import Cut
+    from .transforms.decompose import SavedActivations
 
 
 class PlannedNode(NamedTuple):
@@ -62,7 +62,9 @@ class GraphPlan(NamedTuple):
     graph: Graph
     parts: tuple[PlannedNode, ...]  # in the order in which they run
     memory_limit: int | None  # bytes; kernels get what the tensors leave as scratch
-    cuts: Mapping[str, "Cut"]  # the intermediates that each einsum saves for the backward pass
+    activations: Mapping[
+        str, "SavedActivations"
+    ]  # the intermediates that each einsum saves for the backward pass
     kept: frozenset[str] = frozenset()  # the values that stay on the device between stages
 
     @property
@@ -111,41 +113,43 @@ def _placed_stages(part: PlannedNode, limit: int | None) -> Iterator[PlacedStage
 def make_plan(graph: Graph, options: Options, in_files: bool = False) -> GraphPlan:
     """Plan a graph. With `in_files`, no value stays on the device, as checkpoints and clusters need."""
     graph = graph.with_path(options.path)
-    cuts = _cuts(graph, options)
-    nodes = lower(graph, cuts)
+    activations = _activations(graph, options)
+    nodes = lower(graph, activations)
     # Where memory is short, first keep nothing on the device, and then save no intermediate for a gradient.
     if len(nodes) > 1 and not in_files:
         with suppress(TooLarge):
-            return _keeping_values(graph, cuts, nodes, options)
-    required = {x.name: cuts[x.name] for x in graph.nodes if x.name in cuts and not x.op.is_ordinary}
-    if cuts != required:
+            return _keeping_values(graph, activations, nodes, options)
+    required = {
+        x.name: activations[x.name] for x in graph.nodes if x.name in activations and not x.op.is_ordinary
+    }
+    if activations != required:
         with suppress(TooLarge):
-            return GraphPlan(graph, _parts(nodes, options), options.memory_limit, cuts)
+            return GraphPlan(graph, _parts(nodes, options), options.memory_limit, activations)
         nodes = lower(graph, required)
     return GraphPlan(graph, _parts(nodes, options), options.memory_limit, required)
 
 
-def lower(graph: Graph, cuts: Mapping[str, "Cut"]) -> tuple[Node, ...]:
+def lower(graph: Graph, activations: Mapping[str, "SavedActivations"]) -> tuple[Node, ...]:
     """Return the nodes to run, in order: those that the outputs need, with any backward pass."""
     if not graph.gradients:
         return needed_nodes(graph.nodes, graph.outputs)
     from .transforms.autodiff import with_backward_pass  # few jobs have gradients
     from .transforms.decompose import decomposed
 
-    return needed_nodes(with_backward_pass(decomposed(graph, cuts)), graph.outputs)
+    return needed_nodes(with_backward_pass(decomposed(graph, activations)), graph.outputs)
 
 
-def _cuts(graph: Graph, options: Options) -> dict[str, "Cut"]:
+def _activations(graph: Graph, options: Options) -> dict[str, "SavedActivations"]:
     if not graph.gradients:
         return {}
     from .transforms.autodiff import dependents
-    from .transforms.decompose import choose_cuts
+    from .transforms.decompose import choose_all_activations
 
-    return choose_cuts(graph, dependents(graph.nodes, [x.of for x in graph.gradients]), options)
+    return choose_all_activations(graph, dependents(graph.nodes, [x.of for x in graph.gradients]), options)
 
 
 def _keeping_values(
-    graph: Graph, cuts: Mapping[str, "Cut"], nodes: Sequence[Node], options: Options
+    graph: Graph, activations: Mapping[str, "SavedActivations"], nodes: Sequence[Node], options: Options
 ) -> GraphPlan:
     from .memory.placement import keep_on_device  # most jobs are one einsum
 
@@ -159,12 +163,12 @@ def _keeping_values(
             known[key] = _part(node, options, held).plan
         return PlannedNode(node, known[key], held)
 
-    return with_kept_values(graph, cuts, nodes, kept, limit, plan_node)
+    return with_kept_values(graph, activations, nodes, kept, limit, plan_node)
 
 
 def with_kept_values(
     graph: Graph,
-    cuts: Mapping[str, "Cut"],
+    activations: Mapping[str, "SavedActivations"],
     nodes: Sequence[Node],
     kept: Sequence["LiveRange"],
     limit: int | None,
@@ -185,7 +189,7 @@ def with_kept_values(
             last_read = [name for name in node.reads if last_reader.get(name) == node.name]
             part = part._replace(overwrites=overwritable(node, last_read))
         parts.append(part._replace(shared_bytes=_counted_twice(part, sizes)))
-    return GraphPlan(graph, tuple(parts), limit, cuts, kept_names)
+    return GraphPlan(graph, tuple(parts), limit, activations, kept_names)
 
 
 def _counted_twice(part: PlannedNode, kept_bytes: Mapping[str, int]) -> int:

@@ -28,7 +28,7 @@ from .plan import GraphPlan, PlannedNode, lower, with_kept_values
 from .search.path import from_path, to_path
 from .search.tree import Tree
 from .text import plural, shorten, show_shape
-from .transforms.decompose import Cut
+from .transforms.decompose import SavedActivations
 
 FORMAT, VERSION = "triton-einsum plan", 3
 _ADVICE = "make a new plan for these inputs"
@@ -49,7 +49,7 @@ def to_json(plan: GraphPlan) -> dict[str, Any]:
         "stripped": first.is_scaled,
         "memory_limit": plan.memory_limit,
         "gradients": _gradients(plan.graph),
-        "cuts": {name: {"path": to_path(x.pairs), "nodes": x.nodes} for name, x in plan.cuts.items()},
+        "cuts": {name: {"path": to_path(x.pairs), "nodes": x.nodes} for name, x in plan.activations.items()},
         "kept": sorted(plan.kept),
     }
     if len(plan.parts) == 1 and not plan.graph.gradients:
@@ -135,8 +135,8 @@ def rebuild(saved: dict[str, Any], graph: Graph, in_files: bool = False) -> Grap
         raise PlanMismatch(f"the gradients for operands {gradients}" if gradients else "the einsum's result")
     limit = checked_limit(saved)
     ops = {x.name: x.op for x in graph.nodes}
-    cuts = {name: _cut(x, ops[name]) for name, x in saved["cuts"].items()}
-    nodes, entries = lower(graph, cuts), saved.get("einsums", [saved])
+    activations = {name: _activations_from(x, ops[name]) for name, x in saved["cuts"].items()}
+    nodes, entries = lower(graph, activations), saved.get("einsums", [saved])
     if len(entries) != len(nodes):
         raise PlanMismatch(f"{plural(len(entries), 'einsum')}, not {len(nodes)}")
     by_name = {node.name: entry for node, entry in zip(nodes, entries)}
@@ -147,11 +147,11 @@ def rebuild(saved: dict[str, Any], graph: Graph, in_files: bool = False) -> Grap
         )
 
     if in_files or not saved["kept"]:
-        return GraphPlan(graph, tuple(map(part, nodes)), limit, cuts)
+        return GraphPlan(graph, tuple(map(part, nodes)), limit, activations)
     from .memory.placement import keep_on_device
 
     kept = [x for x in keep_on_device(nodes, graph, limit=None) if x.name in saved["kept"]]
-    return with_kept_values(graph, cuts, nodes, kept, limit, part)
+    return with_kept_values(graph, activations, nodes, kept, limit, part)
 
 
 def checked_limit(saved: dict[str, Any]) -> int | None:
@@ -166,11 +166,11 @@ def _is_count(number: object) -> bool:
     return type(number) is int and number > 0
 
 
-def _cut(saved: dict[str, Any], op: Network) -> Cut:
+def _activations_from(saved: dict[str, Any], op: Network) -> SavedActivations:
     tree = Tree.of(op, from_path(saved["path"], len(op.operands)))
-    if not set(saved["nodes"]) <= set(tree.joins[:-1]):
-        raise ValueError("a cut is not at an intermediate of the path")
-    return Cut(tuple(tree.pairs), tuple(sorted(saved["nodes"])))
+    if not set(saved["nodes"]) <= set(tree.internal_nodes[:-1]):
+        raise ValueError("a saved activation is not an intermediate of the path")
+    return SavedActivations(tuple(tree.pairs), tuple(sorted(saved["nodes"])))
 
 
 def _node_plan(saved: dict[str, Any], node: Node, limit: int | None) -> EinsumPlan:
@@ -184,7 +184,7 @@ def _node_plan(saved: dict[str, Any], node: Node, limit: int | None) -> EinsumPl
     chunks = {x["root"]: {label[text]: n for text, n in x["slices"]} for x in saved["stages"]}
     if not all(_is_count(chunk) for stage in chunks.values() for chunk in stage.values()):
         raise ValueError("chunks must be positive integers")
-    if tree.root not in chunks or not set(chunks) <= {tree.root, *tree.joins}:
+    if tree.root not in chunks or not set(chunks) <= {tree.root, *tree.internal_nodes}:
         raise ValueError("a stage's root is not a step of the path")
 
     plan = assemble(op, node.epilogue, tree, chunks, limit)

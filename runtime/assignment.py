@@ -23,7 +23,7 @@ _Spans = dict[int, range]  # a range of indices for each label
 
 
 def best_indices(graph: Graph, values: Mapping[str, Source]) -> dict[str, int]:
-    """Return the best index by label name. The graph is from `joins_graph`, and `values` has its arrays."""
+    """Return the best index by label name. `values` has the arrays of the `pairwise_graph`."""
     fixed: dict[str, int] = {}
     for einsum in reversed(graph.nodes):
         assert isinstance(einsum.op, Contract)

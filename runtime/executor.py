@@ -1,9 +1,10 @@
 """Turns a graph into an `Executable`: opens an engine, plans for its memory, and refuses an endless job."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache, partial
 from math import prod
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..planner.einsum_plan import TooLarge
 from ..planner.errors import EinsumError
@@ -13,8 +14,9 @@ from ..planner.options import Options
 from ..planner.plan import GraphPlan, make_plan
 from ..planner.target import H200
 from ..planner.text import show_bytes, show_count, show_seconds
+from .devices.base import Device
 from .devices.registry import open_device
-from .execute.engine import Engine, OneDevice
+from .execute.engine import Engine, OneDevice, Replanned
 from .execute.executable import Executable
 from .extras import optional
 
@@ -25,6 +27,7 @@ _CHECKPOINT_SLICES = 16  # so that a job that fits in memory also has something 
 # A few cores do about 50 billion multiply-adds of float32, and stream about 4 GB, in a second. Not fitted.
 _CPU_SLOWDOWN = 900
 _WARNING_SECONDS = 600
+_CACHED_JOBS = 512  # bounds the memory of a process that keeps meeting new shapes. Not measured.
 _ENDLESS_SECONDS = 365 * 86400  # nobody waits for so long with nothing saved
 _MOST_SLICES = 1 << 62  # Python's ranges, and a checkpoint's positions, count in 64 bits
 
@@ -70,6 +73,17 @@ def prepare(
     if plan.slices > len(plan.parts):  # a job that fits in memory is not that long
         require_feasible_duration(plan, engine, meant=bool(options.checkpoint or options.cluster))
     return Executable(plan, engine, options)
+
+
+@lru_cache(_CACHED_JOBS)
+def cached(
+    job: Hashable, options: Options, device: Device, prepare_job: Callable[..., Any] = prepare
+) -> Replanned[Any]:
+    """Return the process's one executable of a streamed job, which follows the device's free memory.
+
+    The job is a graph, or a compiled program with `PreparedProgram` for `prepare_job`.
+    """
+    return Replanned(device, partial(prepare_job, job, options))
 
 
 def plan_for(graph: Graph, options: Options, free: int | None = None, in_files: bool = False) -> GraphPlan:

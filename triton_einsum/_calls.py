@@ -19,7 +19,7 @@ from .planner.options import Options
 from .planner.promotion import result_dtype
 from .runtime.arguments import bind_equation
 from .runtime.devices.base import Device
-from .runtime.devices.sequence import Routine
+from .runtime.devices.sequence import KernelCallable
 from .runtime.execute.engine import InPlace
 from .runtime.executor import prepare
 from .runtime.semirings import limits_operands
@@ -181,7 +181,7 @@ class BoundCall(NamedTuple):
     """A call for arrays of one layout on one device, which only allocates its results and launches."""
 
     graph: Graph
-    run: Routine  # takes the address of each input, and then of each output
+    run: KernelCallable  # takes the address of each input, and then of each output
     allocators: tuple[Callable[[], Any], ...]  # of the outputs
     checked: Contract | None  # an einsum whose semiring is right only for some values of its operands
 

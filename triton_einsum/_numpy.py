@@ -37,9 +37,8 @@ from .runtime.devices.base import Device
 from .runtime.devices.host_device import HostDevice
 from .runtime.devices.registry import open_device
 from .runtime.devices.resident import DeviceValue
-from .runtime.execute.engine import Replanned, exclusively
-from .runtime.execute.executable import Executable
-from .runtime.executor import prepare
+from .runtime.execute.engine import exclusively
+from .runtime.executor import cached
 from .runtime.semirings import limits_operands, range_of, recast, safe_dtype
 
 if TYPE_CHECKING:
@@ -258,9 +257,9 @@ def _compute(call: EinsumCall, arrays: Sequence[Any]) -> list[Array]:
         return results
     sources = list(map(source_of, arrays))
     held = sum(x.operand.bytes for x in arrays if isinstance(x, Uploaded) and x.filled)
+    graph = _graph_of(call, tuple([x.operand for x in sources]))
     with device.borrowed(), exclusively(device):  # so that no other thread's job counts as used memory
-        executable = _streamed(call, tuple([x.operand for x in sources]), device).current(held)
-        graph = executable.plan.graph
+        executable = cached(graph, call.options, device).current(held)
         results = [
             NUMPY.allocator(x, device, False)() for x in map(graph.arrays().__getitem__, graph.outputs)
         ]
@@ -270,9 +269,7 @@ def _compute(call: EinsumCall, arrays: Sequence[Any]) -> list[Array]:
     return results
 
 
-@lru_cache(_REMEMBERED)
-def _streamed(call: EinsumCall, operands: tuple[Operand, ...], device: Device) -> Replanned[Executable]:
-    return Replanned(device, partial(prepare, call.bind(operands), call.options))
+_graph_of = lru_cache(_REMEMBERED)(EinsumCall.bind)
 
 
 def address_of(array: Array) -> int:

@@ -12,6 +12,7 @@ from ._numpy import NUMPY, address_of, addressed, are_addressable, device_for, i
 from ._programs import Numbers, NumbersKey, ProgramCall, SpecialisedProgram, numbers_key
 from ._tracing import uncompiled
 from .planner.ir.network import Operand
+from .planner.options import Options
 from .planner.steps.contraction import ALIGNMENT
 from .runtime.arrays.blocks import Array, MemoryArray
 from .runtime.arrays.dtypes import numpy_dtype
@@ -19,10 +20,10 @@ from .runtime.arrays.workspace import Workspace
 from .runtime.devices.base import Buffer, Device
 from .runtime.devices.host_device import HostDevice
 from .runtime.devices.resident import DeviceArray
-from .runtime.execute.engine import Replanned, exclusively
+from .runtime.execute.engine import exclusively
 from .runtime.execute.monitor import Monitor
 from .runtime.execute.program import PreparedProgram
-from .runtime.executor import plan_for
+from .runtime.executor import cached, plan_for
 
 _Located = tuple[Array, int, Any]  # an array, its address and its signature
 _Run = Callable[
@@ -34,6 +35,8 @@ _REMEMBERED = 256  # programs, each for one set of layouts and numbers. Not meas
 # A program on NumPy arrays that needs no more than this is not worth measuring the free memory for, or
 # slicing to it. Not measured.
 _SMALL_BYTES = 32 << 20
+
+_specialised = lru_cache(_REMEMBERED)(SpecialisedProgram)
 
 
 @uncompiled
@@ -48,7 +51,7 @@ def program_of_arrays(call: ProgramCall, arrays: Sequence[Any], numbers: Numbers
     for name, x in zip(call.array_names(key), arrays):
         name_of(x.dtype, name)  # for an error that names the input
     operands = tuple([source_of(x).operand._replace(name="") for x in arrays])
-    outputs = _stream(*_streamed(call, operands, key, device), arrays, device)
+    outputs = _stream(_specialised(call, operands, key), call.options, arrays, device)
     return [x if x.ndim else x[()] for x in map(outputs.__getitem__, call.outputs)]
 
 
@@ -87,15 +90,6 @@ def _in_place(call: ProgramCall, signatures: tuple[Any, ...], numbers: NumbersKe
     return launch
 
 
-@lru_cache(_REMEMBERED)
-def _streamed(
-    call: ProgramCall, operands: tuple[Operand, ...], numbers: NumbersKey, device: Device
-) -> tuple[SpecialisedProgram, Replanned[PreparedProgram]]:
-    """Return the program as the command runs it, which is sliced to the free memory."""
-    program = SpecialisedProgram(call, operands, numbers)
-    return program, Replanned(device, partial(PreparedProgram, program.compiled, call.options))
-
-
 def _run_in_place(device: Device, call: GraphCall, inputs: list[_Located]) -> list[_Located]:
     _, addresses, signatures = zip(*inputs)
     bound = bind_call(call, (), signatures, device, NUMPY)
@@ -112,11 +106,12 @@ def _run_in_place(device: Device, call: GraphCall, inputs: list[_Located]) -> li
 
 
 def _stream(
-    program: SpecialisedProgram, prepared: Replanned[PreparedProgram], arrays: Sequence[Any], device: Device
+    program: SpecialisedProgram, options: Options, arrays: Sequence[Any], device: Device
 ) -> dict[str, Array]:
+    """Run the program as the command does, sliced to the free memory."""
     compiled = program.compiled
     with device.borrowed(), exclusively(device), Workspace() as workspace:
-        loop, monitor = prepared.current(), Monitor()
+        loop, monitor = cached(compiled, options, device, PreparedProgram).current(), Monitor()
         inputs = {name: _as_input(x, device) for name, x in zip(program.names, [*arrays, *program.scalars])}
         done, values = loop.advance(inputs, workspace, monitor)
         final = compiled.final_phase(done)

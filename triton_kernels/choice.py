@@ -70,7 +70,7 @@ class Choice(NamedTuple):
     method: str = ""  # how a matmul multiplies: "native", or for float32 "ieee", "tf32" or "split3"
     swap: bool = False  # whether the second operand gives the rows
     pack: tuple[bool, bool] = (False, False)  # whether the rows' and the columns' operands are rewritten
-    relay: bool = False  # whether the product is written batch-first, then transposed
+    transposes_output: bool = False  # whether the product is written batch-first, then transposed
     chunks: int = 1  # in how many parts the step is done, so that they can share their scratch
     generic: bool = False  # whether it launches generic kernels, and not ones compiled for the step
 
@@ -87,7 +87,7 @@ class Choice(NamedTuple):
             notes.append(f"split {self.splits}")
         if any(self.pack):
             notes.append("pack " + "".join(name for name, packed in zip("ab", self.pack) if packed))
-        if self.relay:
+        if self.transposes_output:
             notes.append("relay")
         if self.chunks > 1:
             notes.append(f"{self.chunks} rounds")

@@ -80,7 +80,7 @@ def _cut(contraction: Contraction, mode: int, length: int, starts: Sequence[int]
     return chunks
 
 
-def joined(chunks: Sequence[StepChunk], schedules: Sequence[LaunchList]) -> LaunchList:
+def concatenated(chunks: Sequence[StepChunk], schedules: Sequence[LaunchList]) -> LaunchList:
     """Join the chunks' launches into one list, on scratch buffers that are large enough for each of them."""
     launches = [_shifted(x, part.offsets) for part, own in zip(chunks, schedules) for x in own.launches]
     sizes = zip_longest(*(x.scratch for x in schedules), fillvalue=0)

@@ -20,7 +20,7 @@ from .choice import (
     by_time,
     timed_in,
 )
-from .chunks import StepChunk, chunks_for, joined, output_chunks
+from .chunks import StepChunk, chunks_for, concatenated, output_chunks
 from .families import families_for, family_of
 from .gpu import MOST_BLOCKS, Gpu
 from .launch import LaunchList
@@ -144,4 +144,4 @@ def launches_for(contraction: Contraction, choice: Choice, gpu: Gpu) -> LaunchLi
 
 
 def _in_chunks(chunks: list[StepChunk], choice: Choice, gpu: Gpu) -> LaunchList:
-    return joined(chunks, [launches_for(x.contraction, choice._replace(chunks=1), gpu) for x in chunks])
+    return concatenated(chunks, [launches_for(x.contraction, choice._replace(chunks=1), gpu) for x in chunks])

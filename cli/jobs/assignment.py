@@ -15,7 +15,7 @@ from ...planner.language.binding import expand
 from ...planner.options import Options
 from ...planner.ranges import Range
 from ...planner.text import show_shape
-from ...planner.transforms.joins import joins_graph
+from ...planner.transforms.pairwise import pairwise_graph
 from ...runtime.arrays.blocks import Source
 from ...runtime.arrays.dtypes import limits
 from ...runtime.assignment import best_indices, best_score
@@ -70,7 +70,7 @@ def with_traceback(job: Job) -> Job:
     else:
         tree = cheapest_order(network, options)
     return job._replace(
-        graph=joins_graph(network, tree),
+        graph=pairwise_graph(network, tree),
         options=options._replace(path=None, saved_plan=None),
         tree=tree,
         must_fit=False,  # `best_assignment` sees the score, and so needs no run of its own

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import partial
 
 from ...planner.errors import EinsumError
 from ...planner.ir.build import RESULT
@@ -23,7 +23,7 @@ from ...runtime.devices.registry import open_device
 from ...runtime.execute.engine import Replanned
 from ...runtime.execute.executable import Executable
 from ...runtime.execute.monitor import Monitor
-from ...runtime.executor import prepare
+from ...runtime.executor import cached
 from ..display.progress import note
 from ..errors import describe
 from ..files.inputs import Inputs
@@ -38,7 +38,6 @@ from .runner import Execution, nameless
 
 _IN_FLIGHT = 3  # jobs that hold memory at once: one finishing, one queued, one starting
 _QUEUED = _IN_FLIGHT - 2
-_PLANS_KEPT = 256  # not measured
 _MEMORY_PARTS = 4  # small jobs in flight together get 1 / this of the memory limit. Not measured.
 _MOST_HELD = 4096  # results, so that an endless stream of jobs for one file still gets replies. Not measured.
 
@@ -69,7 +68,6 @@ class Pipeline:
         if warning:
             note(warning)
         self._options, self._device = options, device
-        self._plans = lru_cache(_PLANS_KEPT)(self._new_plan)
         self._finishing: WakingQueue[_Started] = WakingQueue(_QUEUED)  # to join it is to wait for all
         self._unfinished: dict[int, _Started] = {}  # by line number
         self._held = HeldResults()
@@ -115,12 +113,9 @@ class Pipeline:
             _abandon(started, error)
         self._held.close()
 
-    def _new_plan(self, graph: Graph, options: Options) -> Replanned[Executable]:
-        return Replanned(self._device, partial(prepare, graph, options))
-
     def _prepare(self, graph: Graph, options: Options) -> Executable:
         """Plan a graph, and wait until it has room. Small jobs share the memory; a large one does not."""
-        plan = self._plans(graph, options)
+        plan: Replanned[Executable] = cached(graph, options, self._device)
         executable = plan.current(held=sum(x.peak_bytes for x in list(self._unfinished.values())))
         if _is_large(executable) or self._previous_was_large:
             self._finishing.join()

@@ -26,14 +26,14 @@ def cut_out(network: Network, tree: Tree, root: int, cuts: Collection[int]) -> S
     """Return the einsum that makes `root` from the operands and the nearest `cuts` below it."""
     if root == tree.root and all(cut == root for cut in cuts):
         return Subtree(network, tree, tuple(range(tree.leaf_count)), root)
-    inputs, joins = [], []
+    inputs, internal = [], []
     for node in tree.subtree(root, cuts):
         if tree.is_leaf(node) or (node in cuts and node != root):
             inputs.append(node)
         else:
-            joins.append(node)
-    number = {node: i for i, node in enumerate(inputs + joins)}
-    pairs = [(number[a], number[b]) for a, b in map(tree.children, joins)]
+            internal.append(node)
+    number = {node: i for i, node in enumerate(inputs + internal)}
+    pairs = [(number[a], number[b]) for a, b in map(tree.children, internal)]
 
     terms, operands = zip(*(stored(network, tree, node) for node in inputs))
     rounded = frozenset(number[x] for x in network.rounded if x in number)

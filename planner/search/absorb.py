@@ -42,8 +42,8 @@ class SimplifiedProblem:
 
     def expanded(self, tree: Tree) -> Tree:
         """Return the whole problem's tree that absorbs first, then follows a tree of the simplified one."""
-        first_join = len(self._whole.leaves) + len(self._pairs)
-        nodes = [*self._nodes, *range(first_join, first_join + len(tree.pairs))]
+        first_internal = len(self._whole.leaves) + len(self._pairs)
+        nodes = [*self._nodes, *range(first_internal, first_internal + len(tree.pairs))]
         return Tree(self._whole, [*self._pairs, *((nodes[a], nodes[b]) for a, b in tree.pairs)])
 
     def reduced(self, tree: Tree) -> Tree:
@@ -55,7 +55,7 @@ class SimplifiedProblem:
         # For each node of `tree`, the node of the simplified problem that stands in its place.
         standing = {self._host(node): i for i, node in enumerate(self._nodes)}
         pairs: Pairs = []
-        for node, children in zip(tree.joins, tree.pairs):
+        for node, children in zip(tree.internal_nodes, tree.pairs):
             found = [standing[child] for child in children if child in standing]
             if len(found) == 2:
                 pairs.append((found[0], found[1]))
@@ -85,8 +85,8 @@ def _absorbed(problem: Problem) -> tuple[Forest, float]:
         if node in forest.legs and (pairs := _absorptions(forest, node)):
             small, host = min(pairs, key=lambda pair: size(forest.legs[pair[1]]))
             work += size(forest.legs[small] | forest.legs[host])
-            joined = forest.join(small, host)
-            heappush(queue, (size(forest.legs[joined]), joined))
+            parent = forest.contract(small, host)
+            heappush(queue, (size(forest.legs[parent]), parent))
     return forest, work
 
 

@@ -66,7 +66,7 @@ def _walk(tree: Tree, temperatures: list[float], rng: Random, traffic: bool) -> 
     yield sum(work) + sum(penalties), children
     for temperature in temperatures:
         leniency = _LN_2 * temperature
-        for top in tree.joins:
+        for top in tree.internal_nodes:
             # Read `top` as (inner, c) and `inner` as (a, b), tossing a coin wherever there is a choice.
             inner, c = children[top]
             if inner < leaf_count or (c >= leaf_count and random() < 0.5):
@@ -78,9 +78,9 @@ def _walk(tree: Tree, temperatures: list[float], rng: Random, traffic: bool) -> 
                 a, b = b, a
 
             # A rotation changes the labels of `inner` alone.
-            joined, other = legs[a] | legs[c], legs[b]
-            kept = joined & (other | legs[top])
-            inner_work = size(joined)
+            union, other = legs[a] | legs[c], legs[b]
+            kept = union & (other | legs[top])
+            inner_work = size(union)
             top_work = size(kept | other)
             inner_penalty = penalty(kept) if is_penalised else 0.0
             new = inner_work + top_work + inner_penalty

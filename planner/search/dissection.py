@@ -75,5 +75,5 @@ def _summing(problem: Problem, labels: list[int]) -> Tree:
     forest = Forest(problem)
     for label in labels:
         if forest.holders[label] and not problem.output >> label & 1:
-            forest.join_all(forest.holders[label])
+            forest.contract_all(forest.holders[label])
     return forest.finish()

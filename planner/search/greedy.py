@@ -40,7 +40,7 @@ class Forest:
         summed = sum(1 << label for label in bits(summable) if len(self.holders[label]) == 2)
         return (self.legs[a] | self.legs[b]) ^ summed
 
-    def join(self, a: int, b: int) -> int:
+    def contract(self, a: int, b: int) -> int:
         """Contract two nodes, and return the new node."""
         node = len(self.problem.leaves) + len(self.pairs)
         legs = self.result(a, b)
@@ -53,17 +53,17 @@ class Forest:
         self.pairs.append((a, b))
         return node
 
-    def join_all(self, nodes: Iterable[int]) -> int:
+    def contract_all(self, nodes: Iterable[int]) -> int:
         """Contract these nodes into one, always the two smallest first, and return it."""
         queue = sorted((self.problem.size(self.legs[node]), node) for node in nodes)
         while len(queue) > 1:
-            node = self.join(heapq.heappop(queue)[1], heapq.heappop(queue)[1])
+            node = self.contract(heapq.heappop(queue)[1], heapq.heappop(queue)[1])
             heapq.heappush(queue, (self.problem.size(self.legs[node]), node))
         return queue[0][1]
 
     def finish(self) -> Tree:
         """Contract whatever remains, and return the tree."""
-        self.join_all(self.legs)
+        self.contract_all(self.legs)
         return Tree(self.problem, self.pairs)
 
 
@@ -97,7 +97,7 @@ def greedy(problem: Problem, rng: Random | None = None) -> Tree:
     while queue:
         _, a, b = heapq.heappop(queue)
         if a in forest.legs and b in forest.legs:
-            offer(forest.join(a, b))
+            offer(forest.contract(a, b))
     return forest.finish()
 
 
@@ -113,10 +113,10 @@ def eliminate(problem: Problem, rng: Random) -> Tree:
 
     def offer(labels: int) -> None:
         for label in bits(labels & ~problem.output):
-            joined = 0
+            union = 0
             for node in islice(forest.holders[label], _HOLDERS_SIZED):
-                joined |= forest.legs[node]
-            left = joined ^ (1 << label)
+                union |= forest.legs[node]
+            left = union ^ (1 << label)
             current[label] = problem.size(left) * rng.uniform(*_LABEL_NOISE)
             heapq.heappush(queue, (current[label], label))
 
@@ -124,6 +124,6 @@ def eliminate(problem: Problem, rng: Random) -> Tree:
     while queue:
         size, label = heapq.heappop(queue)
         if size == current[label] and forest.holders[label]:
-            node = forest.join_all(forest.holders[label])
+            node = forest.contract_all(forest.holders[label])
             offer(forest.legs[node])
     return forest.finish()

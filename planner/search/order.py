@@ -106,8 +106,8 @@ class _SubsetTable:
             rest = subset ^ part
             a, b = legs[part], legs[rest]
             if floor[part] + floor[rest] < least and (not room or room <= problem.factors_of(a, b, made)):
-                joining = problem.cost(a, b, made) if self._ceiling == inf else problem.size(a | b)
-                if (total := best[part] + best[rest] + joining) < least:
+                last_step = problem.cost(a, b, made) if self._ceiling == inf else problem.size(a | b)
+                if (total := best[part] + best[rest] + last_step) < least:
                     least, found = total, _BestSplit(total, part)
             if a != made and b != made:  # neither side only scales the other
                 continue

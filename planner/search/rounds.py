@@ -215,14 +215,14 @@ def depth_first(tree: Tree) -> Tree:
     """Return the same tree with the children of each node ordered to minimise peak memory."""
     # For each node, in elements: its result, and the peak of live memory while it is computed.
     # Operands are live under any order, so they count as 0.
-    held = [0.0] * tree.leaf_count + [tree.problem.size(tree.legs[node]) for node in tree.joins]
+    held = [0.0] * tree.leaf_count + [tree.problem.size(tree.legs[node]) for node in tree.internal_nodes]
     peak = [0.0] * tree.leaf_count
     children = [NO_CHILDREN] * tree.leaf_count
-    for node, (first, second) in zip(tree.joins, tree.pairs):
+    for node, (first, second) in zip(tree.internal_nodes, tree.pairs):
         if peak[second] - held[second] > peak[first] - held[first]:
             first, second = second, first
         making_second = held[first] + peak[second]
-        joining = held[first] + held[second] + held[node]
-        peak.append(max(peak[first], making_second, joining))
+        last_step = held[first] + held[second] + held[node]
+        peak.append(max(peak[first], making_second, last_step))
         children.append((first, second))
     return Tree.from_children(tree.problem, children)

@@ -49,7 +49,7 @@ class Tree:
         self.pairs: Pairs = list(pairs)
         self.leaf_count = len(problem.leaves)
         self.root = self.leaf_count + len(self.pairs) - 1
-        self.joins = range(self.leaf_count, self.root + 1)  # the nodes that are not leaves
+        self.internal_nodes = range(self.leaf_count, self.root + 1)  # the nodes that are not leaves
         self.legs = self._legs()  # each node's labels, as a mask
 
     @classmethod
@@ -79,7 +79,7 @@ class Tree:
         for a, b in self.pairs:
             inside.append(inside[a] | inside[b])
         outside = [self.problem.output] * len(inside)  # those of the other operands and of the output
-        for node, (a, b) in zip(reversed(self.joins), reversed(self.pairs)):
+        for node, (a, b) in zip(reversed(self.internal_nodes), reversed(self.pairs)):
             outside[a] = outside[node] | inside[b]
             outside[b] = outside[node] | inside[a]
         return [within & without for within, without in zip(inside, outside)]
@@ -118,7 +118,7 @@ class Tree:
             a, b = self.children(node)
             return fused_room.get(node, problem.factors_of(legs[a], legs[b], legs[node]))
 
-        for node, (a, b) in zip(self.joins, self.pairs):
+        for node, (a, b) in zip(self.internal_nodes, self.pairs):
             cost = problem.cost(legs[a], legs[b], legs[node])
             for scaled, factor in ((a, b), (b, a)):
                 fused = problem.fused_cost(legs[scaled], legs[factor], legs[node])

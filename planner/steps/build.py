@@ -70,13 +70,13 @@ def _contract(draft: Draft, tree: Tree) -> int:
         return node if node in draft.operands_of else draft.add_step([node], draft.labels[node])
 
     made: dict[int, int] = {}  # the draft's node for each of the tree's inner nodes
-    for join, children in zip(tree.joins, tree.pairs):
+    for parent, children in zip(tree.internal_nodes, tree.pairs):
         a, b = [_prepare_operand(draft, tree, x) if tree.is_leaf(x) else made[x] for x in children]
         if draft.size(draft.labels[a]) < draft.size(draft.labels[b]):
             a, b = b, a  # fusing and layout count on the larger being first
-        made[join] = draft.add_step([a, b], tree.carried(join, draft.labels[a] + draft.labels[b]))
+        made[parent] = draft.add_step([a, b], tree.carried(parent, draft.labels[a] + draft.labels[b]))
         if draft.network.is_ordinary:
-            fuse(draft, made[join])
+            fuse(draft, made[parent])
     return made[tree.root]
 
 

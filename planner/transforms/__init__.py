@@ -1,1 +1,1 @@
-"""Functions from a graph to a graph: derivatives, batching, exponent stripping, and cuts into subtrees."""
+"""Functions from a graph to a graph: derivatives, batching, exponent stripping, and decomposition."""

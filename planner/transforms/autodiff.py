@@ -75,11 +75,11 @@ def vjp(graph: Graph, cotangents: Mapping[str, tuple[str, Operand]], wanted: Seq
 
     >>> from triton_einsum.planner.ir.build import einsum_graph, with_gradients
     >>> from triton_einsum.planner.language.binding import network_of
-    >>> from triton_einsum.planner.transforms.decompose import Cut, decomposed
+    >>> from triton_einsum.planner.transforms.decompose import SavedActivations, decomposed
     >>> matrix = Operand((8, 8), "float32")
     >>> graph = einsum_graph(network_of("ab,bc,cd->ad", [matrix] * 3, "float32"))
     >>> graph = with_gradients(graph, "result", list(dict(graph.inputs)), matrix, "float32")
-    >>> pairs = decomposed(graph, {"result": Cut(pairs=((0, 1), (3, 2)), nodes=(3,))})
+    >>> pairs = decomposed(graph, {"result": SavedActivations(pairs=((0, 1), (3, 2)), nodes=(3,))})
     >>> for x in vjp(pairs, {"result": ("cotangent", matrix)}, graph.gradients).nodes:
     ...     print(x.op, x.reads, x.name)
     cd,ad->ac ('operand 2', 'cotangent') cotangent at node 3 of result

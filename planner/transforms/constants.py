@@ -58,9 +58,9 @@ def hoisted(network: Network, tree: Tree, kept: Sequence[int]) -> tuple[Graph, G
         op, own_tree, leaves, _ = cut_out(network, tree, node, ())
         reads, names[node] = tuple(names[x] for x in leaves), f"node {node}"
         setup.append(Node(names[node], op.replace(output=axes), reads, tuple(to_path(own_tree.pairs))))
-    joins = [node for node in tree.joins if node not in below]
-    number = {node: i for i, node in enumerate([*values, *joins])}
-    path = to_path([(number[a], number[b]) for a, b in map(tree.children, joins)])
+    internal = [node for node in tree.internal_nodes if node not in below]
+    number = {node: i for i, node in enumerate([*values, *internal])}
+    path = to_path([(number[a], number[b]) for a, b in map(tree.children, internal)])
     terms, arrays = zip(*values.values())
     rounded = frozenset(number[x] for x in network.rounded if x in number and names[x] in operands)
     reads = tuple(names[node] for node in values)
@@ -82,13 +82,13 @@ def kept_bytes(network: Network, tree: Tree, node: int) -> int:
 def kept_nodes(network: Network, tree: Tree, constants: Collection[int], most_bytes: int) -> list[int]:
     """Return the highest nodes that depend on constants alone, or lower ones to fit `most_bytes`."""
     constant = set(constants)
-    for node, pair in zip(tree.joins, tree.pairs):
+    for node, pair in zip(tree.internal_nodes, tree.pairs):
         if constant.issuperset(pair) and not network.is_empty:
             constant.difference_update(pair)
             constant.add(node)
     sizes = {node: kept_bytes(network, tree, node) for node in sorted(constant)}
-    while sum(sizes.values()) > most_bytes and (joins := [x for x in sizes if not tree.is_leaf(x)]):
-        largest = max(joins, key=sizes.__getitem__)
+    while sum(sizes.values()) > most_bytes and (internal := [x for x in sizes if not tree.is_leaf(x)]):
+        largest = max(internal, key=sizes.__getitem__)
         del sizes[largest]
         sizes |= {node: kept_bytes(network, tree, node) for node in tree.children(largest)}
     return sorted(sizes)
@@ -108,7 +108,9 @@ def order_with_constants(
     def cost(pairs: Pairs) -> float:
         tree = Tree(problem, pairs)
         once = {x for root in kept_nodes(network, tree, constants, most_bytes) for x in tree.subtree(root)}
-        return sum(x / _ASSUMED_RUNS if node in once else x for node, x in zip(tree.joins, tree.costs()))
+        return sum(
+            x / _ASSUMED_RUNS if node in once else x for node, x in zip(tree.internal_nodes, tree.costs())
+        )
 
     kept = kept_nodes(network, plain, constants, most_bytes)
     own = _renumbered(plain, sorted(x for root in kept for x in plain.subtree(root)), range(plain.leaf_count))
@@ -129,24 +131,24 @@ def _starts(network: Network, constants: Sequence[int], options: Options, most_b
     )
     tree = cheapest_order(alone, options._replace(effort="none"), _TARGET)
     peaks = [0] * tree.leaf_count  # the bytes of the largest tensor that each node's subtree makes
-    for node, (a, b) in zip(tree.joins, tree.pairs):
+    for node, (a, b) in zip(tree.internal_nodes, tree.pairs):
         peaks.append(max(peaks[a], peaks[b], kept_bytes(alone, tree, node)))
     last = float("inf")
     for peak in sorted({x for x in peaks[tree.leaf_count :] if x <= most_bytes}, reverse=True):
         if peak * _GROWTH <= last:
             last = peak
-            joins = [node for node in tree.joins if peaks[node] <= peak]
-            yield _renumbered(tree, joins, constants, first=len(network.terms))
+            internal = [node for node in tree.internal_nodes if peaks[node] <= peak]
+            yield _renumbered(tree, internal, constants, first=len(network.terms))
 
 
 def _renumbered(tree: Tree, nodes: Sequence[int], leaves: Sequence[int], first: int = 0) -> Pairs:
-    """Return the pairs that make these nodes, with the leaves renumbered and the joins counted from `first`.
+    """Return the pairs that make these nodes, with the leaves renumbered and the others counted from `first`.
 
-    By default the joins follow the leaves.
+    By default the internal nodes follow the leaves.
     """
-    joins = [node for node in nodes if not tree.is_leaf(node)]
-    number = dict(enumerate(leaves)) | {node: i for i, node in enumerate(joins, first or len(leaves))}
-    return [(number[a], number[b]) for a, b in map(tree.children, joins)]
+    internal = [node for node in nodes if not tree.is_leaf(node)]
+    number = dict(enumerate(leaves)) | {node: i for i, node in enumerate(internal, first or len(leaves))}
+    return [(number[a], number[b]) for a, b in map(tree.children, internal)]
 
 
 def _completed(network: Network, start: Pairs, options: Options) -> Pairs:
@@ -157,4 +159,4 @@ def _completed(network: Network, start: Pairs, options: Options) -> Pairs:
     any_order = Tree.of(network, [*start, *zip([first, *range(made, made + len(left))], left)])
     rest = cut_out(network, any_order, any_order.root, [first, *left])
     found = cheapest_order(rest.network, options, _TARGET)
-    return start + _renumbered(found, found.joins, rest.inputs, first=made)
+    return start + _renumbered(found, found.internal_nodes, rest.inputs, first=made)

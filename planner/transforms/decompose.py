@@ -1,6 +1,6 @@
 """Rewrites a graph into the simpler nodes that derivatives and batching work on.
 
-An einsum of n operands has n gradients of n - 1 steps each. Cut into its n - 1 pairs, it has two gradients of
+An einsum of n operands has n gradients of n - 1 steps each. Split into n - 1 pairs, it has two gradients of
 one step for each pair, and the intermediates are saved for the backward pass. A subtree that is more than a
 pair computes its own intermediates again for each gradient, which saves memory.
 """
@@ -23,15 +23,16 @@ from ..search.tree import Tree
 _COPIES = 2  # an intermediate and its cotangent
 
 
-class Cut(NamedTuple):
+class SavedActivations(NamedTuple):
     """The intermediates of one einsum that its backward pass saves.
 
-    A chain of four matrices, of which the first needs a gradient, is cut along the way down to that one:
+    A chain of four matrices, of which the first needs a gradient, saves the products on the way to it:
 
     >>> from triton_einsum.planner.language.binding import network_of
     >>> network = network_of("ab,bc,cd,de->ae", [Operand((8, 8), "float32")] * 4, "float32")
-    >>> cut = choose_cut(network, Tree.of(network, [(1, 2), (4, 3), (0, 5)]), wanted={0}, limit=None)
-    >>> [(x.inputs, x.root, str(x.network)) for x in subtrees(network, cut)]
+    >>> tree = Tree.of(network, [(1, 2), (4, 3), (0, 5)])
+    >>> kept = choose_activations(network, tree, wanted={0}, limit=None)
+    >>> [(x.inputs, x.root, str(x.network)) for x in subtrees(network, kept)]
     [((1, 2, 3), 5, 'bc,cd,de->be'), ((0, 5), 6, 'ab,be->ae')]
     """
 
@@ -39,53 +40,57 @@ class Cut(NamedTuple):
     nodes: tuple[int, ...]  # the saved intermediates, in increasing order
 
 
-def choose_cut(network: Network, tree: Tree, wanted: Collection[int], limit: int | None) -> Cut | None:
-    """Return the cut for the gradients of the `wanted` operands, or None if it would save nothing.
+def choose_activations(
+    network: Network, tree: Tree, wanted: Collection[int], limit: int | None
+) -> SavedActivations | None:
+    """Return what to save for the gradients of the `wanted` operands, or None to save nothing.
 
-    A semiring's derivative compares each pair's terms with its result, so it is always cut into pairs.
+    A semiring's derivative compares each pair's terms with its result, so it saves every intermediate.
     """
     if network.is_empty:
         return None
-    differentiated = with_ancestors(tree, wanted) if network.is_ordinary else tree.joins
-    paired = [child for join in tree.joins if join in differentiated for child in tree.children(join)]
+    differentiated = with_ancestors(tree, wanted) if network.is_ordinary else tree.internal_nodes
+    paired = [
+        child for parent in tree.internal_nodes if parent in differentiated for child in tree.children(parent)
+    ]
     nodes = [node for node in paired if not tree.is_leaf(node)]
     if limit is not None and network.is_ordinary:
         nodes = _smallest(network, tree, nodes, budget=limit * KEPT_SHARE)
-    return Cut(tuple(tree.pairs), tuple(sorted(nodes))) if nodes else None
+    return SavedActivations(tuple(tree.pairs), tuple(sorted(nodes))) if nodes else None
 
 
-def choose_cuts(
+def choose_all_activations(
     graph: Graph, active: Collection[str], options: Options, has_run: bool = False
-) -> dict[str, Cut]:
-    """Return the cut of each einsum that reads one of the `active` values, by its node's name.
+) -> dict[str, SavedActivations]:
+    """Return the saved activations of each einsum that reads an `active` value, by its node's name.
 
     A lone gradient of a sum of products has no work to share, and is free to find a path of its own, unless
     the forward pass `has_run` anyway. An einsum that is a gradient itself stays whole.
     """
-    cuts = {}
+    activations = {}
     for name, op, reads, path, _ in graph.nodes:
         wanted = [i for i, x in enumerate(reads[: len(op.operands)]) if x in active]
         if not (wanted and isinstance(op, Contract)) or op.exchanged:
             continue
         shares_work = len(op.operands) > 2 and (has_run or len(wanted) > 1 or not op.is_ordinary)
-        if shares_work or path is not None:  # a pair has no cut, but its path is checked here
+        if shares_work or path is not None:  # a pair saves nothing, but its path is checked here
             tree = cheapest_order(op, options._replace(path=path))
-            if cut := choose_cut(op, tree, wanted, options.memory_limit):
-                cuts[name] = cut
-    return cuts
+            if kept := choose_activations(op, tree, wanted, options.memory_limit):
+                activations[name] = kept
+    return activations
 
 
-def subtrees(network: Network, cut: Cut) -> list[Subtree]:
+def subtrees(network: Network, kept: SavedActivations) -> list[Subtree]:
     """Return the subtrees between the saved intermediates, in order. The last makes the result."""
-    tree, nodes = Tree.of(network, cut.pairs), set(cut.nodes)
-    return [cut_out(network, tree, root, nodes) for root in (*cut.nodes, tree.root)]
+    tree, nodes = Tree.of(network, kept.pairs), set(kept.nodes)
+    return [cut_out(network, tree, root, nodes) for root in (*kept.nodes, tree.root)]
 
 
 def with_ancestors(tree: Tree, leaves: Collection[int]) -> set[int]:
     nodes = set(leaves)
-    for join, children in zip(tree.joins, tree.pairs):
+    for parent, children in zip(tree.internal_nodes, tree.pairs):
         if nodes.intersection(children):
-            nodes.add(join)
+            nodes.add(parent)
     return nodes
 
 
@@ -106,15 +111,15 @@ def _smallest(network: Network, tree: Tree, nodes: list[int], budget: float) -> 
     return kept
 
 
-def decomposed(graph: Graph, cuts: Mapping[str, Cut]) -> Graph:
+def decomposed(graph: Graph, activations: Mapping[str, SavedActivations]) -> Graph:
     """Return the same computation with each node in a form that has derivatives.
 
-    An epilogue becomes a node of its own, and so does each subtree of an einsum in `cuts`.
+    An epilogue becomes a node of its own, and so does each subtree of an einsum in `activations`.
     """
     nodes = []
     for node in graph.nodes:
         first, *rest = _without_epilogue(node)
-        for piece in _pieces(first, cuts[node.name]) if node.name in cuts else [first]:
+        for piece in _pieces(first, activations[node.name]) if node.name in activations else [first]:
             nodes += _unrounded(piece)
         nodes += rest
     return graph._replace(nodes=tuple(nodes))
@@ -125,9 +130,9 @@ def without_epilogues(graph: Graph) -> Graph:
     return graph._replace(nodes=tuple(x for node in graph.nodes for x in _without_epilogue(node)))
 
 
-def _pieces(node: Node, cut: Cut) -> Iterator[Node]:
-    names = dict(enumerate(node.reads)) | {x: f"node {x} of {node.name}" for x in cut.nodes}
-    for op, tree, inputs, root in subtrees(node.op, cut):
+def _pieces(node: Node, kept: SavedActivations) -> Iterator[Node]:
+    names = dict(enumerate(node.reads)) | {x: f"node {x} of {node.name}" for x in kept.nodes}
+    for op, tree, inputs, root in subtrees(node.op, kept):
         yield Node(
             names.get(root, node.name), op, tuple(names[x] for x in inputs), tuple(to_path(tree.pairs))
         )

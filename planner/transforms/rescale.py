@@ -15,7 +15,7 @@ from ..ir.network import Axes, Network, Operand
 from ..ir.ops import Contract, MapReduce, copy_of
 from ..options import Options
 from ..steps.scaled import narrows, working_dtype
-from .decompose import Cut, subtrees
+from .decompose import SavedActivations, subtrees
 from .exponent import EXPONENT
 
 # A cast to an integer truncates. With this added, every binary exponent is positive, so it rounds down.
@@ -32,8 +32,8 @@ def rescaled(graph: Graph, options: Options) -> Graph:
     builder = _RescalingBuilder(graph, einsum)
     tree = cheapest_order(einsum, options)
     values = {i: builder.normalised(*pair) for i, pair in enumerate(zip(scaled.reads, einsum.terms))}
-    cut = Cut(tuple(tree.pairs), () if einsum.is_empty else tuple(tree.joins[:-1]))
-    for op, _, inputs, root in subtrees(einsum, cut):
+    kept = SavedActivations(tuple(tree.pairs), () if einsum.is_empty else tuple(tree.internal_nodes[:-1]))
+    for op, _, inputs, root in subtrees(einsum, kept):
         product = builder.add(f"product {root}", op, *[values.pop(x) for x in inputs])
         result = values[root] = builder.normalised(product, op.output)
     for scale in scaled.reads[len(einsum.operands) :]:

@@ -33,7 +33,7 @@ def _as_json(choice: Choice) -> dict[str, object]:
         "method": choice.method,
         "swap": choice.swap,
         "pack": list(choice.pack),
-        "relay": choice.relay,
+        "relay": choice.transposes_output,
         "rounds": choice.chunks,
         "shares": choice.splits,
     }

@@ -13,8 +13,8 @@ from ...planner.memory.stage import Box
 from ...planner.options import KernelOptions
 from ...planner.steps.contraction import Contraction
 from ..arrays.blocks import Sink, Source, box_bytes, pieces
+from .sequence import KernelCallable as KernelCallable
 from .sequence import PlacedStep, one_by_one
-from .sequence import Routine as Routine
 
 if TYPE_CHECKING:
     from concurrent.futures import Future, ThreadPoolExecutor
@@ -25,7 +25,7 @@ Transfer = list["Future[None]"]  # a block's copies that may still be running; e
 MovedCallback = Callable[[int], None]  # is called with the size of each piece that has been moved
 
 _FREE_SHARE = 0.9  # the share of free memory for a job; the rest is for rounding and libraries. Not measured.
-_REMEMBERED_ROUTINES = 4096  # bounds the memory of a process that keeps meeting new shapes. Not measured.
+_REMEMBERED_CALLABLES = 4096  # bounds the memory of a process that keeps meeting new shapes. Not measured.
 
 
 class Buffer(NamedTuple):
@@ -42,7 +42,7 @@ def wait(transfer: Transfer) -> None:
 
 
 class Device(ABC):
-    """A processor with its own memory, on which steps run as routines of their tensors' addresses.
+    """A processor with its own memory, on which steps run as callables of their tensors' addresses.
 
     This example doubles three numbers.
     It loads them, runs a contraction on their address, and stores the output.
@@ -58,14 +58,14 @@ class Device(ABC):
     >>> wait(transfer)
     >>> vector, output = Strided("float64", (1,)), device.allocate(24)
     >>> step = Contraction((3,), (vector,), vector, "float64", addend=vector)
-    >>> add = device.routine(step, DEFAULT_KERNELS, 0)
+    >>> add = device.kernel_fn(step, DEFAULT_KERNELS, 0)
     >>> add([loaded.address, loaded.address, output.address])
     >>> wait(device.store(output, array, box, report=print))
     24
     >>> array.array.tolist()
     [2.0, 4.0, 6.0]
 
-    On a GPU a routine only queues its work. A transfer waits for what was queued before it began.
+    On a GPU a callable only queues its work. A transfer waits for what was queued before it began.
     """
 
     name: str  # as `--device` takes it
@@ -74,8 +74,8 @@ class Device(ABC):
     batches_launches = False  # whether `prepare_sequence` batches launches, and takes `grouped` steps
 
     def __init__(self) -> None:
-        self.routine = lru_cache(_REMEMBERED_ROUTINES)(self.prepare)
-        self.scaled_routine = lru_cache(_REMEMBERED_ROUTINES)(self.prepare_scaled)
+        self.kernel_fn = lru_cache(_REMEMBERED_CALLABLES)(self.prepare)
+        self.scaled_kernel_fn = lru_cache(_REMEMBERED_CALLABLES)(self.prepare_scaled)
         self._pools: dict[str, ThreadPoolExecutor] = {}  # by direction: "read" or "write"
         os.register_at_fork(after_in_child=self._pools.clear)  # their threads stay with the parent
 
@@ -91,18 +91,18 @@ class Device(ABC):
     @abstractmethod
     def prepare(
         self, contraction: Contraction, options: KernelOptions, scratch: int, runs: float = 1
-    ) -> Routine:
-        """Return the routine of a contraction. Any compilation goes on in the background.
+    ) -> KernelCallable:
+        """Return the callable of a contraction. Any compilation goes on in the background.
 
-        Call this through `routine`, which caches the result.
+        Call this through `kernel_fn`, which caches the result.
         `runs` is the expected number of executions, over which the cost of compiling is amortised.
         """
 
     @abstractmethod
     def prepare_scaled(
         self, step: "ScaledStep", options: KernelOptions, scratch: int, runs: float = 1
-    ) -> Routine:
-        """Return the routine of a step with a stripped exponent. Call this through `scaled_routine`."""
+    ) -> KernelCallable:
+        """Return the callable of a step with a stripped exponent. Call this through `scaled_kernel_fn`."""
 
     @abstractmethod
     def upload(self, source: Source, box: Box, buffer: Buffer, offset: int, size: int, fence: Any) -> None:
@@ -115,8 +115,8 @@ class Device(ABC):
     def download(self, sink: Sink, box: Box, buffer: Buffer, offset: int, size: int, fence: Any) -> None:
         """Copy one piece from the device after the work that `fence` marks, and wait for it."""
 
-    def prepare_sequence(self, steps: Sequence[PlacedStep], slots: int) -> Routine:
-        """Return one routine for steps that always run together. It takes an address for each of `slots`."""
+    def prepare_sequence(self, steps: Sequence[PlacedStep], slots: int) -> KernelCallable:
+        """Return one callable for steps that always run together. It takes an address for each of `slots`."""
         return one_by_one(steps, slots)
 
     def fence(self) -> Any:
@@ -124,7 +124,7 @@ class Device(ABC):
         return None
 
     def finish_compiling(self, report: Callable[[int, int], None] = lambda done, total: None) -> None:
-        """Wait until every prepared routine is compiled. `report(done, total)` is told of the progress."""
+        """Wait until every prepared callable is compiled. `report(done, total)` is told of the progress."""
         return
 
     def synchronize(self) -> None:

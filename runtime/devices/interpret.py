@@ -8,7 +8,7 @@ from ...triton_kernels.jit.interpreter import interpret
 from ...triton_kernels.launch import Launch
 from .host_device import HostDevice
 from .kernel_device import KernelDevice
-from .sequence import Routine
+from .sequence import KernelCallable
 
 
 class InterpretDevice(HostDevice, KernelDevice):
@@ -23,5 +23,5 @@ class InterpretDevice(HostDevice, KernelDevice):
         """Return infinitely many runs: nothing is compiled, so specialising pays unless it is forbidden."""
         return inf if runs else 0
 
-    def launcher(self, launch: Launch) -> Routine:
+    def launcher(self, launch: Launch) -> KernelCallable:
         return partial(interpret, launch)

@@ -12,7 +12,7 @@ from ...triton_kernels.launch import Launch, LaunchList
 from ...triton_kernels.lowering import launches_for
 from ..compile.tuning import AutotuneCache
 from .base import Device
-from .sequence import Routine
+from .sequence import KernelCallable
 
 if TYPE_CHECKING:
     from ...planner.steps.scaled import ScaledStep
@@ -27,8 +27,8 @@ class KernelDevice(Device):
         self.autotuned = AutotuneCache(gpu)
 
     @abstractmethod
-    def launcher(self, launch: Launch) -> Routine:
-        """Return a routine that starts this launch, given the address in each of its slots."""
+    def launcher(self, launch: Launch) -> KernelCallable:
+        """Return a callable that starts this launch, given the address in each of its slots."""
 
     def amortizing_runs(self, runs: float) -> float:
         """Return the number of runs over which this device amortises a step's compilation."""
@@ -39,21 +39,21 @@ class KernelDevice(Device):
 
     def prepare(
         self, contraction: Contraction, options: KernelOptions, scratch: int, runs: float = 1
-    ) -> Routine:
+    ) -> KernelCallable:
         return self.prepare_choice(contraction, self.choose(contraction, options, scratch, runs))
 
-    def prepare_choice(self, contraction: Contraction, choice: Choice) -> Routine:
+    def prepare_choice(self, contraction: Contraction, choice: Choice) -> KernelCallable:
         return self.prepare_launches(launches_for(contraction, choice, self.gpu))
 
     def prepare_scaled(
         self, step: "ScaledStep", options: KernelOptions, scratch: int, runs: float = 1
-    ) -> Routine:
-        from .scaled_launches import scaled_routine  # imported late, to keep start-up fast
+    ) -> KernelCallable:
+        from .scaled_launches import scaled_callable  # imported late, to keep start-up fast
 
-        return scaled_routine(self, step, options, scratch, self.amortizing_runs(runs))
+        return scaled_callable(self, step, options, scratch, self.amortizing_runs(runs))
 
-    def prepare_launches(self, launch_list: LaunchList) -> Routine:
-        """Return a routine that allocates a step's scratch, and then starts its launches in order.
+    def prepare_launches(self, launch_list: LaunchList) -> KernelCallable:
+        """Return a callable that allocates a step's scratch, and then starts its launches in order.
 
         A launch's slots are the step's tensors, followed by its scratch buffers.
         """

@@ -43,7 +43,7 @@ class DeviceArray(NamedTuple):
         """Copy a dense block to its place. `runs` is the expected number of such copies."""
         target = self.block(box)[0]
         if all(box) and dense.address != target.address:  # it may have been computed in its place
-            device.routine(self.filling(box), DEFAULT_KERNELS, 0, runs)([dense.address, target.address])
+            device.kernel_fn(self.filling(box), DEFAULT_KERNELS, 0, runs)([dense.address, target.address])
 
     @property
     def is_dense(self) -> bool:
@@ -55,7 +55,7 @@ class DeviceArray(NamedTuple):
         """Fill a dense array with zeros."""
         dtype = self.operand.dtype
         if count := prod(self.operand.shape):
-            device.routine(zeroing(count, dtype), DEFAULT_KERNELS, 0, runs)([self.buffer.address])
+            device.kernel_fn(zeroing(count, dtype), DEFAULT_KERNELS, 0, runs)([self.buffer.address])
 
 
 def zeroing(count: int, dtype: str) -> Contraction:

@@ -16,7 +16,7 @@ from ...triton_kernels.gpu import Gpu
 from ...triton_kernels.launch import LaunchList
 from ...triton_kernels.lowering import pays_for_compile
 from .base import Buffer
-from .sequence import Routine
+from .sequence import KernelCallable
 
 
 class _LaunchingDevice(Protocol):
@@ -28,14 +28,14 @@ class _LaunchingDevice(Protocol):
 
     def prepare(
         self, contraction: Contraction, options: KernelOptions, scratch: int, runs: float
-    ) -> Routine: ...
+    ) -> KernelCallable: ...
 
-    def prepare_launches(self, launch_list: LaunchList) -> Routine: ...
+    def prepare_launches(self, launch_list: LaunchList) -> KernelCallable: ...
 
 
-def scaled_routine(
+def scaled_callable(
     device: _LaunchingDevice, step: ScaledStep, options: KernelOptions, scratch: int, runs: float
-) -> Routine:
+) -> KernelCallable:
     if isinstance(step, ScanStep):
         return device.prepare_launches(schedule_pass(step, device.gpu))
     # The kernel for small steps saves a launch, but must be compiled for the step's layout.
@@ -56,7 +56,9 @@ class _ScaledProductLaunches:
         contraction = step.contraction
         self._device, self._step, self._runs = device, step, runs
         self._sizes: list[int] = []  # the bytes of each copy
-        self._gathers: list[tuple[Routine, int, int]] = []  # each with the slots that it reads and writes
+        self._gathers: list[
+            tuple[KernelCallable, int, int]
+        ] = []  # each with the slots that it reads and writes
         operands = [self._scalars(i) for i in range(len(contraction.operands))]
         output = len(operands)
         self._multiplied = [*(x.target for x in operands), output]  # the slots of the contraction itself

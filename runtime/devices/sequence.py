@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ...planner.steps.contraction import Contraction
 
 # Runs a prepared step, given the address of each of its tensors. On a GPU it only queues the work.
-Routine = Callable[[Sequence[int]], object]
+KernelCallable = Callable[[Sequence[int]], object]
 
 
 class Place(NamedTuple):
@@ -23,27 +23,27 @@ class PlacedStep(NamedTuple):
     """
 
     contraction: Contraction
-    routine: Routine
+    kernel_fn: KernelCallable
     places: tuple[Place, ...]  # one for each of the contraction's tensors
-    grouped: bool = False  # whether it is tiny, and runs in a shared launch and not by its routine
+    grouped: bool = False  # whether it is tiny, and runs in a shared launch and not by its callable
 
 
-PlacedRoutine = tuple[Routine, tuple[Place, ...]]
+PlacedCallable = tuple[KernelCallable, tuple[Place, ...]]
 
 
-def one_by_one(steps: Sequence[PlacedStep], slots: int) -> Routine:
-    """Return a routine that runs the steps in order. It takes an address for each of `slots`."""
+def one_by_one(steps: Sequence[PlacedStep], slots: int) -> KernelCallable:
+    """Return a callable that runs the steps in order. It takes an address for each of `slots`."""
     if len(steps) == 1 and steps[0].places == tuple(map(Place, range(slots))):
-        return steps[0].routine
-    return in_turn([(step.routine, step.places) for step in steps])
+        return steps[0].kernel_fn
+    return in_turn([(step.kernel_fn, step.places) for step in steps])
 
 
-def in_turn(routines: Sequence[PlacedRoutine]) -> Routine:
-    """Return a routine that calls each of the routines in order, on the addresses of its places."""
-    calls = [(routine, [tuple(place) for place in places]) for routine, places in routines]
+def in_turn(kernel_fns: Sequence[PlacedCallable]) -> KernelCallable:
+    """Return a callable that calls each of the callables in order, on the addresses of its places."""
+    calls = [(kernel_fn, [tuple(place) for place in places]) for kernel_fn, places in kernel_fns]
 
     def run(addresses: Sequence[int]) -> None:
-        for routine, places in calls:
-            routine([addresses[slot] + offset for slot, offset in places])
+        for kernel_fn, places in calls:
+            kernel_fn([addresses[slot] + offset for slot, offset in places])
 
     return run

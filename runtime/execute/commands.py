@@ -11,7 +11,7 @@ from ...planner.steps.contraction import Contraction
 from ..devices.base import Buffer, Device
 from ..devices.host_device import HostDevice
 from ..devices.resident import zeroing
-from ..devices.sequence import Place, PlacedStep, Routine
+from ..devices.sequence import KernelCallable, Place, PlacedStep
 from ..schedule import ARENA_ALIGNMENT, LoweredStep, Schedule
 
 NOTHING_KEPT = -1  # less than every tensor's loop depth, so that all of them are loaded or computed
@@ -26,7 +26,7 @@ _idle_arenas: list[Buffer] = []
 class Command(NamedTuple):
     """A step, or a command list of several, ready to run."""
 
-    routine: Routine | None  # none where the output has no elements
+    kernel_fn: KernelCallable | None  # none where the output has no elements
     tensors: tuple[int, ...]  # the stage's tensors whose addresses it takes, with the output last
     size: int  # of the output, in bytes
     frees: tuple[int, ...]  # the tensors that nothing reads afterwards
@@ -41,7 +41,7 @@ class PreparedSchedule:
         self.schedule, self._device, self._allocate = schedule, device, device.allocate
         self.commands = [
             Command(
-                _routine(schedule.stage, x, device),
+                _callable(schedule.stage, x, device),
                 x.tensors,
                 x.output_bytes,
                 x.frees,
@@ -80,23 +80,23 @@ class PreparedSchedule:
 
     def run(self, commands: Iterable[Command], buffers: dict[int, Buffer]) -> None:
         """Run commands. Outputs that `buffers` lacks are allocated, and tensors are dropped after use."""
-        for routine, tensors, size, frees, _, _ in commands:
+        for kernel_fn, tensors, size, frees, _, _ in commands:
             if tensors[-1] not in buffers:
                 buffers[tensors[-1]] = self._allocate(size)
-            if routine:
-                routine([buffers[node].address for node in tensors])
+            if kernel_fn:
+                kernel_fn([buffers[node].address for node in tensors])
             for node in frees:
                 del buffers[node]
 
 
-def _routine(stage: Stage, lowered: LoweredStep, device: Device) -> Routine | None:
+def _callable(stage: Stage, lowered: LoweredStep, device: Device) -> KernelCallable | None:
     step, contraction, options, scratch, _, runs, *_ = lowered
     if not lowered.output_bytes:
         return None
     if lowered.grouped:
         return in_a_group_of_one(device, contraction)
     if not stage.network.is_scaled:
-        return device.routine(contraction, options, scratch, runs)
+        return device.kernel_fn(contraction, options, scratch, runs)
     from ...planner.steps.scaled import ScaledProduct, ScanStep  # only now, for a small job's start
 
     tensors, elements = stage.steps.nodes, prod(contraction.extents)
@@ -105,19 +105,19 @@ def _routine(stage: Stage, lowered: LoweredStep, device: Device) -> Routine | No
         scan = ScanStep(
             step.action, elements, tensors[step.operands[0]].dtype, target, step.addend is not None
         )
-        return device.scaled_routine(scan, options, 0, runs)
+        return device.scaled_kernel_fn(scan, options, 0, runs)
     if step in stage.steps.prologue:
-        return device.routine(zeroing(elements, target), options, 0, runs)
+        return device.kernel_fn(zeroing(elements, target), options, 0, runs)
     inputs = tuple(i for i, node in enumerate(step.operands) if node < len(stage.steps.inputs))
-    return device.scaled_routine(ScaledProduct(contraction, inputs), options, scratch, runs)
+    return device.scaled_kernel_fn(ScaledProduct(contraction, inputs), options, scratch, runs)
 
 
-def in_a_group_of_one(device: Device, contraction: Contraction) -> Routine:
-    """Return a routine that runs a grouped step alone, as a profile does. It is prepared on first use."""
+def in_a_group_of_one(device: Device, contraction: Contraction) -> KernelCallable:
+    """Return a callable that runs a grouped step alone, as a profile does. It is prepared on first use."""
     slots = len(contraction.tensors)
 
     @cache
-    def prepared() -> Routine:
+    def prepared() -> KernelCallable:
         step = PlacedStep(contraction, run, tuple(map(Place, range(slots))), grouped=True)
         return device.prepare_sequence([step], slots)
 
@@ -128,7 +128,7 @@ def in_a_group_of_one(device: Device, contraction: Contraction) -> Routine:
 
 
 class CommandList:
-    """Commands recorded end to end, to run as one routine.
+    """Commands recorded end to end, to run as one callable.
 
     The caller's tensors are numbered slots. Each intermediate has a fixed offset in one buffer, the arena.
     """
@@ -146,16 +146,16 @@ class CommandList:
     def record(self, commands: Iterable[Command], given: Mapping[int, Place]) -> None:
         """Append one stage's commands. `given` has the places of their inputs and their results."""
         places = dict(given)
-        for routine, tensors, size, _, contraction, grouped in commands:
+        for kernel_fn, tensors, size, _, contraction, grouped in commands:
             if tensors[-1] not in places:
                 places[tensors[-1]] = self.temporary(size)
-            if routine:
+            if kernel_fn:
                 self._steps.append(
-                    PlacedStep(contraction, routine, tuple(places[x] for x in tensors), grouped)
+                    PlacedStep(contraction, kernel_fn, tuple(places[x] for x in tensors), grouped)
                 )
 
-    def routine(self, slots: int) -> Routine:
-        """Return the routine, which takes the address in each of the caller's slots."""
+    def kernel_fn(self, slots: int) -> KernelCallable:
+        """Return the callable, which takes the address in each of the caller's slots."""
         if not self._bytes:
             return self._device.prepare_sequence(self._steps, slots)
 
@@ -197,6 +197,6 @@ def _merged(device: Device, commands: Sequence[Command]) -> list[Command]:
     nodes = (*read, *live_out)
     recorded = CommandList(device)
     recorded.record(commands, {node: Place(slot) for slot, node in enumerate(nodes)})
-    *allocations, last = [made[x]._replace(routine=None, tensors=(x,), frees=()) for x in live_out]
+    *allocations, last = [made[x]._replace(kernel_fn=None, tensors=(x,), frees=()) for x in live_out]
     frees = tuple(node for node in freed if node not in inner)
-    return [*allocations, last._replace(routine=recorded.routine(len(nodes)), tensors=nodes, frees=frees)]
+    return [*allocations, last._replace(kernel_fn=recorded.kernel_fn(len(nodes)), tensors=nodes, frees=frees)]

@@ -17,7 +17,7 @@ from ..arrays.file_array import FileArray
 from ..arrays.workspace import Workspace
 from ..devices.base import Buffer, Device, Transfer, wait
 from ..devices.resident import DeviceArray, DeviceValue
-from ..devices.sequence import Place, Routine
+from ..devices.sequence import KernelCallable, Place
 from ..schedule import FEWEST_BATCHED, lower_stage
 from .commands import MOST_ARENA_BYTES, CommandList, PreparedSchedule, arena_bytes
 from .engine import Engine, OneDevice, exclusively
@@ -100,8 +100,8 @@ class Executable:
             with monitor.phase("write"):
                 wait(transfer)
 
-    def bind(self, layouts: Sequence[Layout]) -> Routine:
-        """Return a routine that takes the address of each input, and then of each output, on the device.
+    def bind(self, layouts: Sequence[Layout]) -> KernelCallable:
+        """Return a callable that takes the address of each input, and then of each output, on the device.
 
         The inputs have these layouts, and the outputs are dense. Those `needing_zeros` must hold zeros.
         """
@@ -201,15 +201,15 @@ class ResidentPlan:
             for name in dying:
                 values.pop(name, None)
 
-    def recorded(self, names: Sequence[str]) -> Routine:
-        """Return all the stages as one routine, which takes the addresses of the values with these names."""
+    def recorded(self, names: Sequence[str]) -> KernelCallable:
+        """Return all the stages as one callable, which takes the addresses of the values with these names."""
         commands, places = CommandList(self._device), {name: Place(slot) for slot, name in enumerate(names)}
         for (stage, reads, makes, _, _), schedule, _ in self._stages:
             if makes not in places:
                 places[makes] = commands.temporary(stage.sizes[stage.steps.result])
             given = {node: places[name] for node, name in enumerate(reads)}
             commands.record(schedule.commands, given | {stage.steps.result: places[makes]})
-        return commands.routine(len(names))
+        return commands.kernel_fn(len(names))
 
 
 def _memory_of(value: Input) -> DeviceArray:

@@ -85,9 +85,9 @@ class Profiler:
                     side //= 4
                 sample = SampleStep(self.device, "ik,jk->ij", [(side, side)] * 2, kind)
             step = sample.contraction
-            routine = self.device.routine(step, self.options.for_kernels, step.scratch_limit, inf)
+            kernel_fn = self.device.kernel_fn(step, self.options.for_kernels, step.scratch_limit, inf)
             amount = step.traffic if kind == "memory" else flops_of(step)
-            self._ceilings[kind] = amount / self.time(sample.call(routine)).seconds
+            self._ceilings[kind] = amount / self.time(sample.call(kernel_fn)).seconds
         return self._ceilings[kind]
 
     def ceilings(self, steps: Iterable[dict[str, Any]]) -> dict[str, Any]:
@@ -121,7 +121,7 @@ class Profiler:
         """Run a stage and time each step. A step that is tuned keeps its fastest kernel in `prepared`."""
         device, (stage, steps) = self.device, prepared.schedule
         for i, lowered in enumerate(steps):
-            if routine := prepared.commands[i].routine:
+            if kernel_fn := prepared.commands[i].kernel_fn:
                 if lowered.step.output not in buffers:
                     buffers[lowered.step.output] = device.allocate(lowered.output_bytes)
                 tensors = [buffers[node] for node in lowered.tensors]
@@ -130,8 +130,8 @@ class Profiler:
                     choose: Chooser = device.choose
                     if tune and not lowered.grouped:
                         fastest = self._tune(device, lowered.contraction, lowered.scratch, tensors)
-                        routine = device.prepare_choice(lowered.contraction, fastest)
-                        prepared.commands[i] = prepared.commands[i]._replace(routine=routine)
+                        kernel_fn = device.prepare_choice(lowered.contraction, fastest)
+                        prepared.commands[i] = prepared.commands[i]._replace(kernel_fn=kernel_fn)
                         choose = partial(_always, fastest)
                     kernels = StepKernels.of(lowered, device.gpu, choose)
                     record |= {
@@ -142,7 +142,7 @@ class Profiler:
                     record |= {"launches": self._resources(kernels.launches.launches)}
                 else:
                     record |= {"kernel": "numpy", "tile": "", "specialized": False, "launches": []}
-                timing = self.time(partial(routine, [x.address for x in tensors]))
+                timing = self.time(partial(kernel_fn, [x.address for x in tensors]))
                 yield lowered.contraction, record | {"seconds": timing.seconds, "spread": timing.spread}
                 del tensors  # so that what the step frees is freed
             prepared.run([prepared.commands[i]], buffers)
@@ -182,16 +182,16 @@ class Profiler:
         """Time every candidate whose result agrees with the default's, and remember the fastest."""
         dtype, addresses = contraction.output.dtype, [x.address for x in tensors]
         count = contraction.bytes_of(contraction.output) // itemsize(dtype)
-        routines = {}
+        kernel_fns = {}
         for choice in candidates(contraction, device.gpu, self.options.for_kernels, scratch):
             try:
-                routines[choice] = partial(device.prepare_choice(contraction, choice), addresses)
+                kernel_fns[choice] = partial(device.prepare_choice(contraction, choice), addresses)
             except DeviceError:
-                if not routines:  # the first candidate is the default, which must work
+                if not kernel_fns:  # the first candidate is the default, which must work
                     raise
         times: dict[Choice, float] = {}
         wanted = None
-        for choice, work in routines.items():
+        for choice, work in kernel_fns.items():
             try:
                 zero(device, contraction, tensors[-1])
                 work()
@@ -207,7 +207,7 @@ class Profiler:
                 times[choice] = self.time(work).seconds * (_CLEAR_GAIN if is_default else 1)
         best = min(times, key=times.__getitem__)
         device.autotuned.put(contraction, self.options.for_kernels, best)
-        device.routine.cache_clear()
+        device.kernel_fn.cache_clear()
         return best
 
 

@@ -17,7 +17,7 @@ from ..arrays.blocks import Array, MemoryArray, Source, whole
 from ..arrays.dtypes import numpy_dtype
 from ..arrays.samples import Sample
 from ..devices.base import Buffer, Device, wait
-from ..devices.sequence import Routine
+from ..devices.sequence import KernelCallable
 
 
 def upload(device: Device, source: Source) -> Buffer:
@@ -38,7 +38,7 @@ def zero(device: Device, contraction: Contraction, output: Buffer) -> None:
     """Clear a step's output, so that whatever runs next must write all of it to be right."""
     count = contraction.size(contraction.kept)
     fill = Contraction((count,), (), contraction.output._replace(strides=(1,)), contraction.compute)
-    device.routine(fill.merged(), DEFAULT_KERNELS, 0)([output.address])
+    device.kernel_fn(fill.merged(), DEFAULT_KERNELS, 0)([output.address])
 
 
 class SampleStep:
@@ -47,7 +47,7 @@ class SampleStep:
     >>> from triton_einsum.runtime.devices.cpu.device import CpuDevice
     >>> device = CpuDevice()
     >>> sample = SampleStep(device, "ij->ji", [(2, 3)], "int32")
-    >>> work = sample.call(device.routine(sample.contraction, DEFAULT_KERNELS, 0))
+    >>> work = sample.call(device.kernel_fn(sample.contraction, DEFAULT_KERNELS, 0))
     >>> work()
     >>> np.array_equal(sample.result(), sample.samples[0].array.T)
     True
@@ -71,8 +71,8 @@ class SampleStep:
         self.buffers = [upload(device, self.samples[node]) for node in step.operands]
         self.buffers.append(device.allocate(int(np.prod(self.network.shape)) * itemsize(dtype)))
 
-    def call(self, routine: Routine) -> partial[object]:
-        return partial(routine, [buffer.address for buffer in self.buffers])
+    def call(self, kernel_fn: KernelCallable) -> partial[object]:
+        return partial(kernel_fn, [buffer.address for buffer in self.buffers])
 
     def result(self) -> Array:
         return download(self.device, self.buffers[-1], self.network.shape, self.network.dtype)

@@ -88,14 +88,14 @@ def self_test(device: Device) -> Iterator[tuple[SelfTestCase, float]]:
             prepared += [(case, sample, in_a_group_of_one(device, step))] if device.batches_launches else []
             continue
         if not isinstance(device, KernelDevice):
-            prepared.append((case, sample, device.routine(step, DEFAULT_KERNELS, step.scratch_limit)))
+            prepared.append((case, sample, device.kernel_fn(step, DEFAULT_KERNELS, step.scratch_limit)))
             continue
         choices = candidates(step, device.gpu, DEFAULT_KERNELS, step.scratch_limit)
         matching = [x for x in choices if x.kernel == case.kernel]
         if matching:
             prepared.append((case, sample, device.prepare_choice(step, matching[0])))
-    for case, sample, routine in prepared:
-        sample.call(routine)()
+    for case, sample, kernel_fn in prepared:
+        sample.call(kernel_fn)()
         arrays = [x.array.astype(double(case.dtype)) for x in sample.samples]
         wanted = case.formula(*arrays) if case.formula else np.einsum(case.equation, *arrays)
         difference = sample.result().astype(wanted.dtype) - wanted

@@ -66,8 +66,8 @@ def test_the_kernel_benchmark_alone(tmp_path):
 def test_a_wrong_kernel_is_not_right(fault):
     class Faulty(CpuDevice):
         def prepare(self, *step):
-            routine = super().prepare(*step)
-            return lambda at: None if fault == "writes nothing" else routine([at[0], at[0], at[2]])
+            kernel_fn = super().prepare(*step)
+            return lambda at: None if fault == "writes nothing" else kernel_fn([at[0], at[0], at[2]])
 
     case = cases_of(["square"])[0]._replace(shapes=[(16, 16)] * 2)
     assert KernelTimer(CpuDevice(), [], 1, small=True).run(case)["right"]

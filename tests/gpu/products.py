@@ -72,4 +72,4 @@ def as_base(gpu, kernel, fields, step, default):
     pack = tuple(x.in_place(builder) is None for x in layout_of(builder, product, method).packings)
     choice = Choice(kernel, tile, method=method, pack=pack, generic=True, **fields)
     needs_relay = bool(product.factors) or stored_dtype(product, choice) != product.output.dtype
-    return choice._replace(relay=choice.splits == 1 and (choice.relay or needs_relay))
+    return choice._replace(transposes_output=choice.splits == 1 and (choice.transposes_output or needs_relay))

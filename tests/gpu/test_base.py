@@ -34,7 +34,7 @@ def forced(gpu, kernel, **fields):
 def test_product_in_any_layout(gpu, seed):
     rng = random.Random(seed)
     equation, shapes = random_product(rng, 100)
-    einsum = forced(gpu, "matmul", **rng.choice([{}, {}, {"relay": True}, {"splits": 3}]))
+    einsum = forced(gpu, "matmul", **rng.choice([{}, {}, {"transposes_output": True}, {"splits": 3}]))
     assert_with_some_conjugated(rng, einsum, equation, samples(shapes, PAIRS[seed % len(PAIRS)]))
 
 
@@ -84,7 +84,7 @@ def test_planes_in_any_layout(gpu, seed):
     if seed >= 3:  # so that a tile is done again, from operands that were split where they lay
         arrays[0].flat[5] = np.inf if seed == 3 else 1e30
         arrays[1].flat[::2] = 0
-    assert_with_some_conjugated(rng, forced(gpu, "planes", relay=seed % 2 == 0), equation, arrays)
+    assert_with_some_conjugated(rng, forced(gpu, "planes", transposes_output=seed % 2 == 0), equation, arrays)
 
 
 @pytest.mark.parametrize("kernel", ["matmul", "planes"])

@@ -152,7 +152,7 @@ def one_of_each_kind(choices):
             "kernel": choice.kernel,
             "split": choice.splits > 1,
             "pack": any(choice.pack),
-            "relay": choice.relay,
+            "relay": choice.transposes_output,
         }
         for trait in traits.items():
             first.setdefault(trait, choice)

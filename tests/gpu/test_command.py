@@ -83,7 +83,7 @@ from triton_einsum.runtime.measure import profiler
 
 def default_and_rival(*arguments, candidates=profiler.candidates):
     default, *others = candidates(*arguments)
-    return [default, others[others.index(default._replace(relay=True))]]
+    return [default, others[others.index(default._replace(transposes_output=True))]]
 
 readings = count(1)
 GpuDevice.clock = lambda self, work: 1 / next(readings)

@@ -25,8 +25,8 @@ class WatchedDevice(DriverDevice):
     def start_afresh(self, pick):
         """`pick(contraction, default)` may replace the choice of each step."""
         self.pick, self.launched = pick, []
-        self.routine.cache_clear()
-        self.scaled_routine.cache_clear()
+        self.kernel_fn.cache_clear()
+        self.scaled_kernel_fn.cache_clear()
         self.reserve(0)  # gives back the last test's buffers
         self.reserve(self.free_bytes())
 

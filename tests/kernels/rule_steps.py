@@ -101,12 +101,12 @@ def run_step(device, step, spans, shape, addend, choice=None, in_place=False):
     else:
         output = buffers[0] if in_place else device.allocate(step.bytes_of(step.output))
     addresses = [buffer.address + offset for buffer, (_, offset) in zip(buffers, spans)]
-    routine = (
+    kernel_fn = (
         device.prepare_choice(step, choice)
         if choice
         else device.prepare(step, DEFAULT_KERNELS, step.scratch_limit, inf)
     )
-    routine(addresses + [output.address] * (len(step.tensors) - len(spans)))
+    kernel_fn(addresses + [output.address] * (len(step.tensors) - len(spans)))
     return download(device, output, shape, step.output.dtype)
 
 

@@ -80,7 +80,7 @@ def test_a_fit_does_not_see_the_cases_that_it_is_scored_on(tile_fits):
         ("ccsd_01", "float32", {"kernel": "matmul", "splits": 29}),
         ("df_k_build", "float64", {"splits": 33}),
         ("ccsd_08", "float32", {"kernel": "planes"}),
-        ("af_triangle_out", "float32", {"pack": (True, True), "relay": True}),
+        ("af_triangle_out", "float32", {"pack": (True, True), "transposes_output": True}),
         ("radio_correlate", "complex64", {"kernel": "planes", "chunks": 2}),
         ("gate2_q28_far", "complex64", {"kernel": "apply"}),
         ("batched_3x3", "float64", {"kernel": "multiply_sum"}),

@@ -48,7 +48,7 @@ def test_halves_are_multiplied_as_halves_into_a_wide_intermediate():
 def test_what_the_limit_cannot_keep_is_computed_again():
     graph, matrix = gradients(chain(5)), 16 * 16 * 4
     plans = [make_plan(graph, Options(memory_limit=matrices * matrix)) for matrices in (3, 8, 12)]
-    assert [len(plan.cuts["result"].nodes) if plan.cuts else 0 for plan in plans] == [0, 2, 3]
+    assert [len(plan.activations["result"].nodes) if plan.activations else 0 for plan in plans] == [0, 2, 3]
     assert all(plan.peak_bytes <= plan.memory_limit for plan in plans)
 
 

@@ -13,9 +13,9 @@ from ..planner.options import Options
 from ..planner.search.path import to_path
 from ..planner.transforms.autodiff import dependents, saved_values
 from ..planner.transforms.decompose import (
-    Cut,
-    choose_cut,
-    choose_cuts,
+    SavedActivations,
+    choose_activations,
+    choose_all_activations,
     decomposed,
     saved_bytes,
     subtrees,
@@ -57,8 +57,8 @@ def decomposition(
         parts = rescaled(graph, options)
     else:
         graph = graph.with_path(options.path)
-        cuts, options = _cuts(graph, sources, options, may_resize)
-        parts = decomposed(graph, cuts)
+        activations, options = _activations(graph, sources, options, may_resize)
+        parts = decomposed(graph, activations)
         if len(graph.nodes) == 1 and parts == graph:
             return Decomposition(None, call)
     parts = parts._replace(nodes=tuple(x._replace(op=x.op.renumbered()) for x in parts.nodes))
@@ -74,16 +74,18 @@ def decomposition(
     return Decomposition(GraphCall(parts, options, shaped), GraphCall(whole, options, shaped), is_small)
 
 
-def _cuts(
+def _activations(
     graph: Graph, sources: Collection[str], options: Options, may_resize: bool
-) -> tuple[dict[str, Cut], Options]:
-    """Return where each einsum is cut, and the options for its subtrees.
+) -> tuple[dict[str, SavedActivations], Options]:
+    """Return each einsum's saved activations, and the options for its subtrees.
 
     An einsum's saved intermediates count against its memory limit. Those of a program or a semiring do not.
     """
     active, ((name, op, reads, _, _), *others) = dependents(graph.nodes, sources), graph.nodes
     if others or not (options.memory_limit and isinstance(op, Contract) and op.is_ordinary):
-        return choose_cuts(graph, active, options._replace(memory_limit=None), has_run=True), options
+        return choose_all_activations(
+            graph, active, options._replace(memory_limit=None), has_run=True
+        ), options
     # A contraction path is right for any sizes, but a limit that was met for one set of them is not.
     if may_resize or op.exchanged or len(op.operands) <= 2:
         return {}, options
@@ -94,24 +96,24 @@ def _cuts(
 
 def _cut_within_limit(
     einsum: Contract, wanted: Collection[int], options: Options
-) -> tuple[Cut, Options] | None:
-    """Return the cut that saves up to half of the limit, if its steps can be sliced to fit the rest."""
+) -> tuple[SavedActivations, Options] | None:
+    """Return activations of up to half of the limit, if the steps can be sliced to fit the rest."""
     plan = plan_for(einsum_graph(einsum), options).only
     tree, limit = plan.tree, plan.memory_limit
-    cut = choose_cut(einsum, tree, wanted, limit)
-    if cut is None or limit is None:
-        return cut and (cut, options)
-    limit -= sum(saved_bytes(einsum, tree, node) for node in cut.nodes)
+    kept = choose_activations(einsum, tree, wanted, limit)
+    if kept is None or limit is None:
+        return kept and (kept, options)
+    limit -= sum(saved_bytes(einsum, tree, node) for node in kept.nodes)
     options, varying = (
         options._replace(path=None, saved_plan=None, memory_limit=limit),
         with_ancestors(tree, wanted),
     )
     try:
-        for op, own_tree, inputs, _ in subtrees(einsum, cut):
+        for op, own_tree, inputs, _ in subtrees(einsum, kept):
             assert isinstance(op, Contract)
             plan_einsum(op, options._replace(path=to_path(own_tree.pairs)))
             for index in (i for i, node in enumerate(inputs) if node in varying):
                 plan_einsum(op.vjp(index, op.result, "float64").op, options)  # which no half type rounds
     except TooLarge:
         return None
-    return cut, options
+    return kept, options

@@ -161,9 +161,9 @@ def _flops(text: str, tensors: Tensors, sizes: Sequence[int], **_: Any) -> int:
         for index in reversed(op.exchanged):
             op = op.exchange(index, op.result)
         tree, labels = cheapest_order(op, call.options._replace(path=path)), range(len(op.extents))
-        for join, pair in zip(tree.joins, tree.pairs):
+        for parent, pair in zip(tree.internal_nodes, tree.pairs):
             met = {label for child in pair for label in tree.carried(child, labels)}
-            if met.difference(tree.carried(join, labels)):
+            if met.difference(tree.carried(parent, labels)):
                 total += 2 * prod(op.extents[label] for label in met)
     return total
 

@@ -211,20 +211,20 @@ class ProductLaunches:
         # The modes of an output that is transposed afterwards, or of split-K's partial results. A complex
         # number's parts stay side by side.
         free = [*layout.m, *layout.n] if PAIR_OUT in layout.m else [*layout.n, *layout.m]
-        self.relayed_modes = [*free, *layout.batch]
+        self.staged_modes = [*free, *layout.batch]
 
     def add_all(self) -> None:
         builder, choice, target = self.builder, self.choice, self.product.output
-        if choice.relay or choice.splits > 1:
-            target = builder.dense(stored_dtype(self.product, choice), [*self.relayed_modes, SPLIT])
+        if choice.transposes_output or choice.splits > 1:
+            target = builder.dense(stored_dtype(self.product, choice), [*self.staged_modes, SPLIT])
         if choice.kernel == "planes":
             self.add_planes(target)
         else:
             self.add_product([self.operand(ROWS), self.operand(COLUMNS)], target)
         if choice.splits > 1 or self.product.factors:
             self.add_finish(target)
-        elif choice.relay:
-            copy(builder, target, self.product.output, self.relayed_modes)
+        elif choice.transposes_output:
+            copy(builder, target, self.product.output, self.staged_modes)
 
     def operand(self, i: int, multiple: int = 1) -> PackedMatrices:
         """Return an operand in the canonical layout, and add the launches that pack it if it needs any."""
@@ -316,7 +316,7 @@ class ProductLaunches:
         factors = self.product.factors
         tensors = [_as_numbers(x) for x in (parts, *(factor.tensor for factor in factors))]
         conjugated = [place for place, factor in enumerate(factors, 1) if factor.conjugate]
-        outputs = [mode for mode in self.relayed_modes if mode != PAIR_OUT]
+        outputs = [mode for mode in self.staged_modes if mode != PAIR_OUT]
         target = _as_numbers(self.product.output)
         add_sum(self.builder, SumOfProducts(tensors, target, outputs, [SPLIT], parts.dtype, conjugated))
 
@@ -461,13 +461,13 @@ class _Estimates:
         """Yield each way of writing the output that fits beside `scratch` bytes."""
         model, output = self.model, self.product.output
         dtype = stored_dtype(self.product, choice)
-        relayed_bytes = choice.splits * model.batch * model.m * model.n * itemsize(dtype)
-        if scratch + relayed_bytes <= self.scratch:
+        staged_bytes = choice.splits * model.batch * model.m * model.n * itemsize(dtype)
+        if scratch + staged_bytes <= self.scratch:
             if choice.splits > 1:  # whose parts are in the tile's time
                 yield Timed(seconds, choice)
             else:
-                relaying = copy_seconds(relayed_bytes + model.output_bytes, self.gpu)
-                yield Timed(seconds + relaying, choice._replace(relay=True))
+                transposing = copy_seconds(staged_bytes + model.output_bytes, self.gpu)
+                yield Timed(seconds + transposing, choice._replace(transposes_output=True))
         axes = [
             runs(output, self.builder.order(x)) for x in (self.layout.m, self.layout.n, self.layout.batch)
         ]

@@ -304,13 +304,15 @@ class MatmulModel:
 
     def layouts(self, seconds: float, choice: Choice) -> Iterator[Timed]:
         """Estimate each layout that is possible for a tile that would ideally take `seconds`."""
-        for pack_rows, pack_columns, relay in combinations((False, True), repeat=3):
-            laid = choice._replace(pack=(pack_rows, pack_columns), relay=relay)
+        for pack_rows, pack_columns, transposes_output in combinations((False, True), repeat=3):
+            laid = choice._replace(pack=(pack_rows, pack_columns), transposes_output=transposes_output)
             if self.is_possible(laid):
                 yield Timed(seconds + self.layout_seconds(seconds, laid), laid)
 
     def is_possible(self, choice: Choice) -> bool:
-        if choice.relay and choice.splits > 1:  # adding up the splits writes the output anew as it is
+        if (
+            choice.transposes_output and choice.splits > 1
+        ):  # adding up the splits writes the output anew as it is
             return False
         if self.spills(choice.tile, choice.method, choice.pack[COLUMNS]):
             return False
@@ -319,7 +321,7 @@ class MatmulModel:
     def scratch_bytes(self, choice: Choice) -> int:
         packed = [i for i in (ROWS, COLUMNS) if choice.pack[i]]
         total = sum(self.packed_bytes(i, self.product.compute, choice.method) for i in packed)
-        if choice.relay:
+        if choice.transposes_output:
             total += self.output_bytes
         if choice.splits > 1:
             total += choice.splits * self.partial_bytes
@@ -375,7 +377,7 @@ class MatmulModel:
     def store_seconds(self, orders: ProductOrders, choice: Choice) -> float:
         """Return what short runs of stores add, or the output transpose that avoids them."""
         write_seconds = self.target.memory_seconds(self.output_bytes)
-        if choice.relay:
+        if choice.transposes_output:
             return self.target.launch_seconds + _RELAY_PASSES * write_seconds
         return write_seconds * store_penalty(self.stored_run_bytes(orders, choice.tile))
 
@@ -408,10 +410,18 @@ class MatmulModel:
             yield Excluded(
                 "planes", f"needs {show_bytes(needed)} of scratch, and has {show_bytes(self.scratch)}"
             )
-        for relay in (False, True):
-            relay_bytes = self.output_bytes if relay else 0
-            if needed + relay_bytes <= self.scratch:
-                choice = Choice("planes", tile, 1, "split3", self.swap, pack=(True, True), relay=relay)
+        for transposes_output in (False, True):
+            staged_bytes = self.output_bytes if transposes_output else 0
+            if needed + staged_bytes <= self.scratch:
+                choice = Choice(
+                    "planes",
+                    tile,
+                    1,
+                    "split3",
+                    self.swap,
+                    pack=(True, True),
+                    transposes_output=transposes_output,
+                )
                 stores = self.store_seconds(orders_for(self.builder, self.product, choice), choice)
                 yield Timed(_PLANES_MARGIN * seconds + stores, choice)
 

@@ -242,14 +242,14 @@ class MatmulLaunches:
             partial = builder.dense(accumulator(self.product.compute), [*modes, SPLIT])
             self.add_product(partial)
             combine(builder, partial, output, self.gpu)
-        elif choice.relay:
-            relayed = builder.dense(output.dtype, self.relayed_modes())
-            self.add_product(relayed)
-            transpose(builder, relayed, output, modes, name="relay")
+        elif choice.transposes_output:
+            staged = builder.dense(output.dtype, self.staged_modes())
+            self.add_product(staged)
+            transpose(builder, staged, output, modes, name="relay")
         else:
             self.add_product(output)
 
-    def relayed_modes(self) -> list[int]:
+    def staged_modes(self) -> list[int]:
         """Return the modes of an output that is to be transposed afterwards, fastest first.
 
         The columns come first, unless the rows have a complex number's parts. The batch comes last.

@@ -94,7 +94,7 @@ def skew_for(product: MatrixProduct, choice: Choice, orders: ProductOrders) -> i
     """
     output, tile = product.output, choice.tile
     m, n = orders.m.stored, orders.n.stored
-    simple = all(choice.pack) and choice.splits == 1 and not (choice.relay or product.factors)
+    simple = all(choice.pack) and choice.splits == 1 and not (choice.transposes_output or product.factors)
     if not (simple and product.compute in HALF_TYPES and output.dtype in HALF_TYPES):
         return 1
     skew = ALIGNMENT // itemsize(output.dtype)  # rows so far apart are aligned alike, whatever their length
@@ -119,18 +119,22 @@ def orders_for(builder: LaunchBuilder, product: MatrixProduct, choice: Choice) -
     lead = max(along_sum or in_place or sides, key=size)
     return ProductOrders(
         builder.order(output.fastest_first(product.batch)),
-        _free(builder, product.rows, output, choice.pack[ROWS], choice.relay, choice.tile.m),
-        _free(builder, product.columns, output, choice.pack[COLUMNS], choice.relay, choice.tile.n),
+        _free(builder, product.rows, output, choice.pack[ROWS], choice.transposes_output, choice.tile.m),
+        _free(
+            builder, product.columns, output, choice.pack[COLUMNS], choice.transposes_output, choice.tile.n
+        ),
         builder.order(parts_first(lead.tensor.fastest_first(product.summed))),
     )
 
 
 def _free(
-    builder: LaunchBuilder, side: Side, output: ScalarTensor, packed: bool, relay: bool, room: int
+    builder: LaunchBuilder, side: Side, output: ScalarTensor, packed: bool, transposes_output: bool, room: int
 ) -> Free:
     """Order one side's free modes. `room` is the tile's side along them."""
-    if packed or relay or not side.is_plain:
-        lead = side.tensor if relay else output  # an output that is transposed afterwards takes any order
+    if packed or transposes_output or not side.is_plain:
+        lead = (
+            side.tensor if transposes_output else output
+        )  # an output that is transposed afterwards takes any order
         order = builder.order(parts_first(lead.fastest_first(side.free)))
         return Free(order, order, 0)
     loaded, mixed = interleave(builder.order(side.free), side.tensor, output, room)

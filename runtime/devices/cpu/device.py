@@ -11,7 +11,7 @@ from ....planner.options import KernelOptions
 from ....planner.promotion import promote
 from ....planner.steps.contraction import Contraction, Strided, dense_strides
 from ..host_device import HostDevice
-from ..sequence import Routine
+from ..sequence import KernelCallable
 from .matmul import MAX_SUM_BLOCK, suits_blas
 from .steps import unblocked_step
 from .sums import SumBlocking, closest_first, sum_blocking_of, two_level_sum
@@ -32,42 +32,44 @@ class CpuDevice(HostDevice):
 
     def prepare(
         self, contraction: Contraction, options: KernelOptions, scratch: int, runs: float = 1
-    ) -> Routine:
+    ) -> KernelCallable:
         if contraction.expr:
-            from .map_reduce import expr_routine  # imported late, to keep start-up fast
+            from .map_reduce import expr_callable  # imported late, to keep start-up fast
 
-            return _quietly(expr_routine(contraction))
+            return _quietly(expr_callable(contraction))
         return _quietly(_within(scratch, contraction))
 
     def prepare_scaled(
         self, step: "ScaledStep", options: KernelOptions, scratch: int, runs: float = 1
-    ) -> Routine:
-        from .scaled import scaled_routine  # imported late, to keep start-up fast
+    ) -> KernelCallable:
+        from .scaled import scaled_callable  # imported late, to keep start-up fast
 
-        return _quietly(scaled_routine(step, partial(_within, scratch)))
-
-
-def _quietly(routine: Routine) -> Routine:
-    """Return the routine with NumPy's floating-point warnings turned off."""
-    return np.errstate(all="ignore")(routine)
+        return _quietly(scaled_callable(step, partial(_within, scratch)))
 
 
-def _within(scratch: int, contraction: Contraction) -> Routine:
+def _quietly(kernel_fn: KernelCallable) -> KernelCallable:
+    """Return the callable with NumPy's floating-point warnings turned off."""
+    return np.errstate(all="ignore")(kernel_fn)
+
+
+def _within(scratch: int, contraction: Contraction) -> KernelCallable:
     return _blocked(contraction, min(max(scratch, LEAST_SCRATCH), _MOST_SCRATCH), {})
 
 
-def _blocked(contraction: Contraction, scratch: int, known: dict[Contraction, Routine]) -> Routine:
-    """Return the routine of a contraction, split recursively until each part is small enough.
+def _blocked(
+    contraction: Contraction, scratch: int, known: dict[Contraction, KernelCallable]
+) -> KernelCallable:
+    """Return the callable of a contraction, split recursively until each part is small enough.
 
-    The parts have few distinct shapes, so `known` memoises their routines.
+    The parts have few distinct shapes, so `known` memoises their callables.
     """
     if contraction not in known and contraction.blend:
         known[contraction] = _unblended(contraction, scratch, known)
     if contraction not in known and (lone := _lone_sum(contraction)):
         known[contraction] = _summed_first(contraction, *lone, scratch, known)
     is_large = contraction not in known and contraction.traffic > _LARGE_BYTES
-    if is_large and (routine := _in_cached_blocks(contraction, scratch, known)):
-        known[contraction] = routine
+    if is_large and (kernel_fn := _in_cached_blocks(contraction, scratch, known)):
+        known[contraction] = kernel_fn
     if contraction not in known:
         step = unblocked_step(contraction)
         mode = _mode_to_halve(contraction, step.copied, step.by_blas, scratch)
@@ -81,19 +83,19 @@ def _blocked(contraction: Contraction, scratch: int, known: dict[Contraction, Ro
 
 
 def _in_cached_blocks(
-    contraction: Contraction, scratch: int, known: dict[Contraction, Routine]
-) -> Routine | None:
-    from .large.schemes import large_routine
+    contraction: Contraction, scratch: int, known: dict[Contraction, KernelCallable]
+) -> KernelCallable | None:
+    from .large.schemes import large_callable
 
     if blocking := sum_blocking_of(contraction, suits_blas(contraction)):
         return _blocked_sum(contraction, blocking, scratch, known)
-    return large_routine(contraction, scratch, lambda step: _blocked(step, scratch, known))
+    return large_callable(contraction, scratch, lambda step: _blocked(step, scratch, known))
 
 
 def _blocked_sum(
-    contraction: Contraction, blocking: SumBlocking, scratch: int, known: dict[Contraction, Routine]
-) -> Routine:
-    """Return the routine of a long sum by blocked summation: see `two_level_sum`.
+    contraction: Contraction, blocking: SumBlocking, scratch: int, known: dict[Contraction, KernelCallable]
+) -> KernelCallable:
+    """Return the callable of a long sum by blocked summation: see `two_level_sum`.
 
     The contraction is split first if the last block would be short, or the partial sums outgrow the cache.
     """
@@ -116,8 +118,10 @@ def _blocked_sum(
     return run
 
 
-def _unblended(contraction: Contraction, scratch: int, known: dict[Contraction, Routine]) -> Routine:
-    """Return the routine of a `Blend` as two steps, split until their intermediate fits the cache."""
+def _unblended(
+    contraction: Contraction, scratch: int, known: dict[Contraction, KernelCallable]
+) -> KernelCallable:
+    """Return the callable of a `Blend` as two steps, split until their intermediate fits the cache."""
     multiply, weigh = contraction.unblended()
     size = multiply.bytes_of(multiply.output)
     if size > _CACHE_BYTES:
@@ -151,9 +155,13 @@ def _lone_sum(contraction: Contraction) -> tuple[int, list[int]] | None:
 
 
 def _summed_first(
-    contraction: Contraction, index: int, modes: list[int], scratch: int, known: dict[Contraction, Routine]
-) -> Routine:
-    """Return a routine that sums these modes of one operand and then multiplies.
+    contraction: Contraction,
+    index: int,
+    modes: list[int],
+    scratch: int,
+    known: dict[Contraction, KernelCallable],
+) -> KernelCallable:
+    """Return a callable that sums these modes of one operand and then multiplies.
 
     The contraction is split first, until those sums fit the cache.
     """
@@ -216,9 +224,9 @@ def _mode_to_halve(
 
 
 def _split(
-    contraction: Contraction, mode: int, at: int, scratch: int, known: dict[Contraction, Routine]
-) -> Routine:
-    """Return a routine that computes the indices of a mode before `at`, and then the rest."""
+    contraction: Contraction, mode: int, at: int, scratch: int, known: dict[Contraction, KernelCallable]
+) -> KernelCallable:
+    """Return a callable that computes the indices of a mode before `at`, and then the rest."""
     extents, output = contraction.extents, contraction.output
     first, second = (
         contraction._replace(extents=(*extents[:mode], n, *extents[mode + 1 :]))
@@ -226,11 +234,11 @@ def _split(
     )
     shifts = [at * x.strides[mode] * itemsize(x.dtype) for x in contraction.tensors]  # to the second part
     if output.strides[mode]:  # a kept mode: each part has its own outputs
-        routines = [_blocked(part, scratch, known) for part in (first, second)]
+        kernel_fns = [_blocked(part, scratch, known) for part in (first, second)]
 
         def both(addresses: Sequence[int]) -> None:
-            routines[0](addresses)
-            routines[1]([address + shift for address, shift in zip(addresses, shifts)])
+            kernel_fns[0](addresses)
+            kernel_fns[1]([address + shift for address, shift in zip(addresses, shifts)])
 
         return both
 

@@ -14,7 +14,7 @@ from ....planner.rounding import ceil_div
 from ....planner.steps.contraction import Contraction, Strided
 from ...arrays.blocks import Array
 from ...arrays.dtypes import numpy_dtype
-from ..sequence import Routine
+from ..sequence import KernelCallable
 from .views import viewer
 
 _BLOCK_ELEMENTS = 1 << 15  # a few temporaries of 256 KiB fit a core's own cache
@@ -24,7 +24,7 @@ _INNER_LOOP = 16  # the fastest mode stays this many times longer, since NumPy p
 COMBINE: dict[str, Any] = {name: getattr(np, function_named(x).numpy) for name, x in COMBINERS.items()}
 
 
-def expr_routine(contraction: Contraction) -> Routine:
+def expr_callable(contraction: Contraction) -> KernelCallable:
     expr = contraction.expr
     assert expr
     contraction = _slowest_first(contraction)

@@ -34,7 +34,7 @@ from ....planner.steps.scaled import (
 )
 from ...arrays.blocks import Array
 from ...arrays.dtypes import numpy_dtype
-from ..sequence import Routine
+from ..sequence import KernelCallable
 from .blas import between_forks
 from .views import viewer
 
@@ -124,9 +124,9 @@ _SAFE_EXPONENTS = {"float32": 32, "float64": 256}
 _int64_at = c_int64.from_address
 
 
-def scaled_routine(step: ScaledStep, prepare: Callable[[Contraction], Routine]) -> Routine:
-    """Return the routine of a scaled step. `prepare` makes the routine of a plain contraction."""
-    return pass_routine(step) if isinstance(step, ScanStep) else _ScaledProductRunner(step, prepare).run
+def scaled_callable(step: ScaledStep, prepare: Callable[[Contraction], KernelCallable]) -> KernelCallable:
+    """Return the callable of a scaled step. `prepare` makes the callable of a plain contraction."""
+    return pass_callable(step) if isinstance(step, ScanStep) else _ScaledProductRunner(step, prepare).run
 
 
 class _ScaledProductRunner:
@@ -135,7 +135,7 @@ class _ScaledProductRunner:
     A result whose elements are all 0, inf or NaN is exempt.
     """
 
-    def __init__(self, step: ScaledProduct, prepare: Callable[[Contraction], Routine]) -> None:
+    def __init__(self, step: ScaledProduct, prepare: Callable[[Contraction], KernelCallable]) -> None:
         contraction = step.contraction
         dtype, output = contraction.compute, contraction.output
         self._step, self._prepare = step, prepare
@@ -198,7 +198,7 @@ class _ScaledProductRunner:
         self._on_copies(places)
 
     @cached_property
-    def _on_copies(self) -> Routine:
+    def _on_copies(self) -> KernelCallable:
         return self._prepare(self._step.on_copies())
 
     @cached_property
@@ -238,8 +238,8 @@ def _inputs_to_measure(step: ScaledProduct) -> list[int]:
 _CHUNK = 1 << 15  # elements at a time, so that they stay in the cache between NumPy calls
 
 
-def pass_routine(work: ScanStep) -> Routine:
-    makers: dict[str, Callable[[ScanStep], Routine]] = {
+def pass_callable(work: ScanStep) -> KernelCallable:
+    makers: dict[str, Callable[[ScanStep], KernelCallable]] = {
         ADD: _add,
         LARGEST: _largest,
         DECIMAL: _decimal,
@@ -261,7 +261,7 @@ def _chunks(*arrays: Array) -> Iterator[list[Array]]:
         yield [x[start : start + _CHUNK] for x in arrays]
 
 
-def _add(work: ScanStep) -> Routine:
+def _add(work: ScanStep) -> KernelCallable:
     source_at, target_at = flat(work.source, work.elements), flat(work.target, work.elements)
     trailer = trailer_offset(work.elements * itemsize(work.source))
 
@@ -301,7 +301,7 @@ def _shared_exponent(elements: Array) -> int | None:
     return int(exponents[0]) if len(exponents) == 1 or (exponents == exponents[0]).all() else None
 
 
-def _largest(work: ScanStep) -> Routine:
+def _largest(work: ScanStep) -> KernelCallable:
     source_at = flat(work.source, work.elements)
 
     def run(addresses: Sequence[int]) -> None:
@@ -324,7 +324,7 @@ def _biased_top(elements: Array) -> int:
     return found
 
 
-def _decimal(work: ScanStep) -> Routine:
+def _decimal(work: ScanStep) -> KernelCallable:
     def run(addresses: Sequence[int]) -> None:
         largest = c_int32.from_address(addresses[0]).value
         c_double.from_address(addresses[-1]).value = (largest - BIAS) * LOG10_2 if largest else 0.0
@@ -332,7 +332,7 @@ def _decimal(work: ScanStep) -> Routine:
     return run
 
 
-def _divide(work: ScanStep) -> Routine:
+def _divide(work: ScanStep) -> KernelCallable:
     source_at, target_at = flat(work.source, work.elements), flat(work.target, work.elements)
 
     def run(addresses: Sequence[int]) -> None:

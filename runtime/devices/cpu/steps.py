@@ -10,7 +10,7 @@ from ....planner.dtypes import accumulator, double, is_complex, real
 from ....planner.steps.contraction import Contraction, Strided
 from ...arrays.blocks import Array
 from ...arrays.dtypes import numpy_dtype
-from ..sequence import Routine
+from ..sequence import KernelCallable
 from .matmul import matmul, suits_blas
 from .views import NumpyProduct, operand_reader, shared_broadcast_modes, viewer
 
@@ -18,9 +18,9 @@ _LONGEST_NARROW_SUM = 64  # terms; a plain loop adds more than these in double p
 
 
 class UnblockedStep(NamedTuple):
-    """A contraction's routine with no blocking, and what `CpuDevice` needs to decide whether to split it."""
+    """A contraction's callable with no blocking, and what `CpuDevice` needs to decide whether to split it."""
 
-    run: Routine
+    run: KernelCallable
     copied: list[Strided]  # the tensors of which it makes a temporary copy
     by_blas: bool = False  # whether it is a `numpy.matmul`
 
@@ -65,8 +65,8 @@ def _step_of(contraction: Contraction, product: NumpyProduct, by_blas: bool) -> 
     return UnblockedStep(_stored(contraction, product), [*product.copied, contraction.output], by_blas)
 
 
-def _stored(contraction: Contraction, product: NumpyProduct) -> Routine:
-    """Return a routine that writes a product to the output, plus the addend if there is one."""
+def _stored(contraction: Contraction, product: NumpyProduct) -> KernelCallable:
+    """Return a callable that writes a product to the output, plus the addend if there is one."""
     extents, _, output, _, addend, _ = contraction
     compute, target = product.compute, viewer(extents, output, modes=product.modes)
     if not addend:

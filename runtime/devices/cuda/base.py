@@ -18,7 +18,7 @@ from ...arrays.blocks import MemoryArray, whole
 from ...compile.compiler import Compiler
 from ..base import Buffer, wait
 from ..kernel_device import KernelDevice
-from ..sequence import PlacedStep, Routine, one_by_one
+from ..sequence import KernelCallable, PlacedStep, one_by_one
 
 if TYPE_CHECKING:
     from .driver.launches import CudaGraphCache
@@ -46,7 +46,7 @@ class GpuDevice(KernelDevice):
         super().__init__(gpu)
         self.index, self.name = index, f"cuda:{index}"
         self._host_seconds = 0.0  # the host's time to queue the work that was last timed
-        self.launch_lists: WeakKeyDictionary[Routine, LaunchList] = WeakKeyDictionary()
+        self.launch_lists: WeakKeyDictionary[KernelCallable, LaunchList] = WeakKeyDictionary()
 
     def __str__(self) -> str:
         return f"{self.name} ({self.gpu.name}, {self.launcher_name} launcher)"
@@ -69,22 +69,22 @@ class GpuDevice(KernelDevice):
         """Return the driver's handle of the stream on which a launch would be queued now."""
         return 0
 
-    def prepare_launches(self, launch_list: LaunchList) -> Routine:
-        routine = super().prepare_launches(launch_list)
-        self.launch_lists[routine] = launch_list
-        return routine
+    def prepare_launches(self, launch_list: LaunchList) -> KernelCallable:
+        kernel_fn = super().prepare_launches(launch_list)
+        self.launch_lists[kernel_fn] = launch_list
+        return kernel_fn
 
-    def prepare_sequence(self, steps: Sequence[PlacedStep], slots: int) -> Routine:
+    def prepare_sequence(self, steps: Sequence[PlacedStep], slots: int) -> KernelCallable:
         if len(steps) <= 1 and not any(step.grouped for step in steps):
             return one_by_one(steps, slots)
         from .levels import by_levels  # imported late, to keep start-up fast
 
         return by_levels(self, steps, slots)
 
-    def with_table(self, routine: Routine, words: Any) -> Routine:
-        """Upload a table, and return the routine with the table's address as its last slot."""
+    def with_table(self, kernel_fn: KernelCallable, words: Any) -> KernelCallable:
+        """Upload a table, and return the callable with the table's address as its last slot."""
         table = self.upload_table(words)
-        return lambda addresses: routine([*addresses, table.address])
+        return lambda addresses: kernel_fn([*addresses, table.address])
 
     def upload_table(self, words: Any) -> Buffer:
         source = MemoryArray(np.asarray(words))
@@ -103,7 +103,7 @@ class GpuDevice(KernelDevice):
         overhead.
         """
         fill = Contraction((_FLUSH_BYTES // 4,), (), Strided("int32", (1,)), "int32")
-        flush = self.routine(fill, DEFAULT_KERNELS, 0)
+        flush = self.kernel_fn(fill, DEFAULT_KERNELS, 0)
         target = self.allocate(_FLUSH_BYTES)
         to_hide_host = int(_HOST_MARGIN * self._host_seconds / _FLUSH_SECONDS)
         for _ in range(min(_MOST_FLUSHES, _FEWEST_FLUSHES + to_hide_host)):

@@ -5,16 +5,16 @@ from typing import Any, Protocol
 
 from ....triton_kernels.launch import LaunchList
 from ....triton_kernels.tiny.family import TinyStep, TinyTable
-from ..sequence import Place, PlacedRoutine, PlacedStep, Routine
+from ..sequence import KernelCallable, Place, PlacedCallable, PlacedStep
 from .replay import ReplayDevice, replayed
 
 
 class _LevelDevice(ReplayDevice, Protocol):
     """The methods of a `GpuDevice` that batching needs."""
 
-    def prepare_launches(self, launch_list: LaunchList) -> Routine: ...
+    def prepare_launches(self, launch_list: LaunchList) -> KernelCallable: ...
 
-    def with_table(self, routine: Routine, words: Any) -> Routine: ...
+    def with_table(self, kernel_fn: KernelCallable, words: Any) -> KernelCallable: ...
 
 
 def levels_of(steps: Sequence[PlacedStep]) -> list[list[PlacedStep]]:
@@ -30,15 +30,15 @@ def levels_of(steps: Sequence[PlacedStep]) -> list[list[PlacedStep]]:
     return levels
 
 
-def by_levels(device: _LevelDevice, steps: Sequence[PlacedStep], slots: int) -> Routine:
-    """Return a routine that runs the steps level by level. It takes an address for each of `slots`."""
+def by_levels(device: _LevelDevice, steps: Sequence[PlacedStep], slots: int) -> KernelCallable:
+    """Return a callable that runs the steps level by level. It takes an address for each of `slots`."""
     table, table_place = TinyTable(), Place(slots)
-    routines: list[PlacedRoutine] = []
+    kernel_fns: list[PlacedCallable] = []
     for level in levels_of(steps):
-        routines += [(step.routine, step.places) for step in level if not step.grouped]
+        kernel_fns += [(step.kernel_fn, step.places) for step in level if not step.grouped]
         for launch, buffers in table.add([TinyStep(x.contraction, x.places) for x in level if x.grouped]):
-            routines.append(
+            kernel_fns.append(
                 (device.prepare_launches(LaunchList((launch,), ())), (table_place, *map(Place, buffers)))
             )
-    run = replayed(device, routines)
+    run = replayed(device, kernel_fns)
     return device.with_table(run, table.words) if table.words else run

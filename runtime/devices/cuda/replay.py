@@ -13,7 +13,7 @@ from ....planner.errors import DeviceError
 from ....planner.rounding import round_up
 from ....triton_kernels.launch import Binary, Launch, LaunchList
 from ..base import Buffer
-from ..sequence import PlacedRoutine, Routine, in_turn
+from ..sequence import KernelCallable, PlacedCallable, in_turn
 
 if TYPE_CHECKING:
     from .driver.launches import CudaGraphCache, KernelNode
@@ -29,7 +29,7 @@ class ReplayDevice(Protocol):
     """The methods of a `GpuDevice` that replaying needs."""
 
     @property
-    def launch_lists(self) -> Mapping[Routine, LaunchList]: ...
+    def launch_lists(self) -> Mapping[KernelCallable, LaunchList]: ...
 
     @property
     def graphs(self) -> "CudaGraphCache": ...
@@ -41,12 +41,14 @@ class ReplayDevice(Protocol):
     def stream(self) -> int: ...
 
 
-def replayed(device: ReplayDevice, routines: Sequence[PlacedRoutine]) -> Routine:
-    """Return a routine like `in_turn(routines)`, which replays its launches as a graph once they recur."""
-    launch_lists = [device.launch_lists[routine] for routine, _ in routines if routine in device.launch_lists]
-    if len(launch_lists) < len(routines) or sum(len(x.launches) for x in launch_lists) < _FEWEST_LAUNCHES:
-        return in_turn(routines)
-    return _Replay(device, routines, launch_lists)
+def replayed(device: ReplayDevice, kernel_fns: Sequence[PlacedCallable]) -> KernelCallable:
+    """Return a callable like `in_turn(kernel_fns)`, which replays its launches as a graph once they recur."""
+    launch_lists = [
+        device.launch_lists[kernel_fn] for kernel_fn, _ in kernel_fns if kernel_fn in device.launch_lists
+    ]
+    if len(launch_lists) < len(kernel_fns) or sum(len(x.launches) for x in launch_lists) < _FEWEST_LAUNCHES:
+        return in_turn(kernel_fns)
+    return _Replay(device, kernel_fns, launch_lists)
 
 
 def _scratch_offsets(launch_list: LaunchList) -> list[int]:
@@ -61,10 +63,10 @@ class _Replay:
     """
 
     def __init__(
-        self, device: ReplayDevice, routines: Sequence[PlacedRoutine], launch_lists: list[LaunchList]
+        self, device: ReplayDevice, kernel_fns: Sequence[PlacedCallable], launch_lists: list[LaunchList]
     ) -> None:
-        self._device, self._plain = device, in_turn(routines)
-        self._steps = [(launch_list, places) for launch_list, (_, places) in zip(launch_lists, routines)]
+        self._device, self._plain = device, in_turn(kernel_fns)
+        self._steps = [(launch_list, places) for launch_list, (_, places) in zip(launch_lists, kernel_fns)]
         self._scratch_bytes = max(_scratch_offsets(x)[-1] for x in launch_lists)
         self._name = object()  # its key in the device's graph cache, which must not keep it alive
         self._runs: Counter[tuple[int, ...]] = Counter()  # by their addresses

@@ -16,7 +16,7 @@ from ....triton_kernels.launch import Binary, Launch
 from ...arrays.blocks import Sink, Source
 from ...compile.versions import triton_release
 from ..base import Buffer
-from ..sequence import Routine
+from ..sequence import KernelCallable
 from .base import GpuDevice
 from .torch_errors import raising_device_errors
 from .triton_launcher import TritonLaunch, building, loaded_kernel
@@ -57,7 +57,7 @@ class TorchDevice(GpuDevice):
         return Buffer(memory.data_ptr(), memory)
 
     @raising_device_errors
-    def launcher(self, launch: Launch) -> Routine:
+    def launcher(self, launch: Launch) -> KernelCallable:
         index = self.index
         with torch.cuda.device(index):
             start = TritonLaunch(launch, self.gpu.capability, index)
@@ -87,8 +87,8 @@ class TorchDevice(GpuDevice):
     def stream(self) -> int:
         return int(triton.runtime.driver.active.get_current_stream(self.index))
 
-    def with_table(self, routine: Routine, words: Any) -> Routine:
-        """Upload a table, and return the routine with the table's address as its last slot.
+    def with_table(self, kernel_fn: KernelCallable, words: Any) -> KernelCallable:
+        """Upload a table, and return the callable with the table's address as its last slot.
 
         The table must outlive the work of every stream that used it, and any CUDA graph that captured it.
         """
@@ -106,7 +106,7 @@ class TorchDevice(GpuDevice):
             elif stream not in streams:
                 table.owner.record_stream(self.fence())
                 streams.add(stream)
-            routine([*addresses, table.address])
+            kernel_fn([*addresses, table.address])
 
         return run
 

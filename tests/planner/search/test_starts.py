@@ -19,7 +19,9 @@ dissect, fronts = partial(start_of, "dissect"), partial(start_of, "fronts")
 def is_an_order(tree):
     """Each node but the root is joined once, and after it is made."""
     joined = sorted(child for pair in tree.pairs for child in pair)
-    return joined == list(range(tree.root)) and all(max(x) < node for node, x in zip(tree.joins, tree.pairs))
+    return joined == list(range(tree.root)) and all(
+        max(x) < node for node, x in zip(tree.internal_nodes, tree.pairs)
+    )
 
 
 def test_a_circuits_core_has_its_gates_of_two_qubits_at_most():

@@ -31,7 +31,7 @@ class ByLevels(CpuDevice):
         levels = levels_of(steps)
         self.widest = max(self.widest, *(sum(x.grouped for x in level) for level in levels))
         ordered = [step for level in levels for step in reversed(level)]
-        return in_turn([(self.routine(x.contraction, DEFAULT_KERNELS, 0), x.places) for x in ordered])
+        return in_turn([(self.kernel_fn(x.contraction, DEFAULT_KERNELS, 0), x.places) for x in ordered])
 
 
 @pytest.fixture(autouse=True)

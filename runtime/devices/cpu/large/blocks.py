@@ -10,7 +10,7 @@ import numpy as np
 from .....planner.dtypes import itemsize
 from .....planner.rounding import ceil_div
 from .....planner.steps.contraction import Strided
-from ...sequence import Routine
+from ...sequence import KernelCallable
 from .threads import share_out, thread_count
 
 Block = tuple[int, ...]  # an extent for each mode
@@ -49,9 +49,9 @@ def shifts_of(block: Block, tensor: Strided) -> list[int]:
 class BlockAction(NamedTuple):
     """One operation on each block, such as packing an operand or multiplying."""
 
-    # Makes the routine for a block's extents, which are shorter at the end of a mode.
-    # The routine takes the address of each tensor's block, and then that of the workspace.
-    prepare: Callable[[Block], Routine]
+    # Makes the callable for a block's extents, which are shorter at the end of a mode.
+    # The callable takes the address of each tensor's block, and then that of the workspace.
+    prepare: Callable[[Block], KernelCallable]
     modes: Collection[int] | None = None  # if given, it reruns only when the block moves along one of these
 
 
@@ -63,8 +63,10 @@ class BlockLoop(NamedTuple):
     order: Sequence[int]  # the modes, fastest first
     shifts: Sequence[Sequence[int]]  # `shifts_of` each tensor
 
-    def routine(self, actions: Sequence[BlockAction], workspace_bytes: int, most_threads: int) -> Routine:
-        """Return a routine that runs the actions on every block. Each thread has its own workspace."""
+    def kernel_fn(
+        self, actions: Sequence[BlockAction], workspace_bytes: int, most_threads: int
+    ) -> KernelCallable:
+        """Return a callable that runs the actions on every block. Each thread has its own workspace."""
         cuts = [mode for mode in self.order if self.block[mode] < self.extents[mode]]
         counts = [ceil_div(self.extents[mode], self.block[mode]) for mode in cuts]
         moves = [(count, [shifts[mode] for shifts in self.shifts]) for mode, count in zip(cuts, counts)]
@@ -78,17 +80,17 @@ class BlockLoop(NamedTuple):
         periods = [period(action) for action in actions]
 
         @cache
-        def routines_of(block: Block) -> list[Routine]:
+        def callables_of(block: Block) -> list[KernelCallable]:
             return [action.prepare(block) for action in actions]
 
         @cache
-        def routines_at(ends: int) -> list[Routine]:
-            """Return a block's routines. `ends` has a bit for each cut mode, set if the block is its last."""
+        def callables_at(ends: int) -> list[KernelCallable]:
+            """Return a block's callables. `ends` has a bit for each blocked mode, set at its last block."""
             block = list(self.block)
             for bit, mode in enumerate(reversed(cuts)):
                 if ends >> bit & 1:
                     block[mode] = self.extents[mode] % block[mode] or block[mode]
-            return routines_of(tuple(block))
+            return callables_of(tuple(block))
 
         def walk(addresses: Sequence[int], first: int, end: int) -> None:
             workspace = np.empty(workspace_bytes + LINE_BYTES, np.uint8)
@@ -101,9 +103,9 @@ class BlockLoop(NamedTuple):
                     if position:
                         places = [place + position * shift for place, shift in zip(places, shifts)]
                 places = [*places, aligned]
-                for routine, repeats in zip(routines_at(ends), periods):
+                for kernel_fn, repeats in zip(callables_at(ends), periods):
                     if index == first or not index % repeats:
-                        routine(places)
+                        kernel_fn(places)
 
         def run(addresses: Sequence[int]) -> None:
             threads = min(most_threads, total // _BLOCKS_PER_THREAD)

@@ -13,7 +13,7 @@ import numpy as np
 from .....planner.dtypes import itemsize
 from .....planner.steps.contraction import Contraction, Strided, dense_strides
 from ....arrays.blocks import Array
-from ...sequence import Routine
+from ...sequence import KernelCallable
 from ..views import Viewer, raw_viewer, viewer
 from .blocks import (
     LINE_BYTES,
@@ -53,17 +53,17 @@ def copy_step(extents: Block, source: Strided, target: Strided) -> Contraction:
     return Contraction(own, (source._replace(conjugate=False),), target, target.dtype).merged()
 
 
-def copy_routine(step: Contraction, most_threads: int) -> Routine:
-    """Return the routine of a merged step with one operand, and no sum, addend or conjugate."""
+def copy_callable(step: Contraction, most_threads: int) -> KernelCallable:
+    """Return the callable of a merged step with one operand, and no sum, addend or conjugate."""
     block = _block_of(step)
     if block == step.extents:
         return _in_cache(step)
 
-    def prepare(extents: Block) -> Routine:
+    def prepare(extents: Block) -> KernelCallable:
         return _in_cache(step._replace(extents=extents).merged())
 
     walk = BlockLoop(step.extents, block, range(len(block)), [shifts_of(block, x) for x in step.tensors])
-    return walk.routine([BlockAction(prepare)], 0, most_threads)
+    return walk.kernel_fn([BlockAction(prepare)], 0, most_threads)
 
 
 def element_nanoseconds(extents: Block, source: Strided, target: Strided, modes: Sequence[int]) -> float:
@@ -134,8 +134,8 @@ def _block_of(step: Contraction) -> Block:
     return block
 
 
-def _in_cache(step: Contraction) -> Routine:
-    """Return the routine of a copy that fits the cache. It reads the first two addresses, and no others."""
+def _in_cache(step: Contraction) -> KernelCallable:
+    """Return the callable of a copy that fits the cache. It reads the first two addresses, and no others."""
     if not step.extents:
         return _directly(step)
     least = _nanoseconds(step) - _staging_nanoseconds(step)
@@ -212,7 +212,7 @@ def _through(step: Contraction, buffer: Strided) -> tuple[Contraction, Contracti
     return step._replace(output=buffer).merged(), step._replace(operands=(buffer,)).merged()
 
 
-def _in_turn(first: Routine, second: Routine, size: int) -> Routine:
+def _in_turn(first: KernelCallable, second: KernelCallable, size: int) -> KernelCallable:
     def run(addresses: Sequence[int]) -> None:
         buffer = np.empty(size, np.uint8)
         place = buffer.ctypes.data
@@ -239,13 +239,13 @@ def _item_viewer(step: Contraction, tensor: Strided) -> Viewer:
     return raw_viewer(length * width, step.extents[:0:-1], strides[:0:-1])
 
 
-def _directly(step: Contraction) -> Routine:
+def _directly(step: Contraction) -> KernelCallable:
     source, target = (_item_viewer(step, x) for x in step.tensors)
     return lambda addresses: np.copyto(target(addresses[1]), source(addresses[0]), "unsafe")
 
 
-def _gathered(step: Contraction) -> Routine:
-    """Return a routine that copies through a table of indices, for when every loop would be short.
+def _gathered(step: Contraction) -> KernelCallable:
+    """Return a callable that copies through a table of indices, for when every loop would be short.
 
     The target must be dense.
     """

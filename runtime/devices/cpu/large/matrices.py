@@ -7,7 +7,7 @@ from typing import NamedTuple
 from .....planner.dtypes import is_complex, itemsize
 from .....planner.rounding import ceil_div
 from .....planner.steps.contraction import Contraction, Strided
-from ...sequence import Routine
+from ...sequence import KernelCallable
 from ..matmul import contiguous_runs, multiplier
 from ..views import Viewer, strided_viewer
 from .blocks import fastest_first
@@ -125,8 +125,10 @@ class _CallSeries(NamedTuple):
     length: int
 
 
-def blas_routine(matrices: GemmModes, in_small_calls: bool, outputs: int, block: Contraction) -> Routine:
-    """Return the routine that multiplies one block by `numpy.matmul`. `outputs` counts the whole step's."""
+def blas_callable(
+    matrices: GemmModes, in_small_calls: bool, outputs: int, block: Contraction
+) -> KernelCallable:
+    """Return the callable that multiplies one block by `numpy.matmul`. `outputs` counts the whole step's."""
     left, rows, terms, columns = matrices
     m, n, k = (block.size(modes) for modes in (rows, columns, terms))
     height, width = (in_small_calls and small_call(m, n, k, block.output.dtype)) or (m, n)

@@ -10,11 +10,11 @@ import numpy as np
 from .....planner.dtypes import itemsize
 from .....planner.rounding import ceil_div, round_up
 from .....planner.steps.contraction import Contraction, Strided, dense_strides
-from ...sequence import Place, Routine
+from ...sequence import KernelCallable, Place
 from ..steps import unblocked_step
 from ..views import viewer
 from .blocks import LINE_BYTES, Block, BlockAction, BlockLoop, fastest_first, shifts_of
-from .copies import copy_routine, copy_step
+from .copies import copy_callable, copy_step
 
 OUTPUT = -1  # the output's index among a step's tensors
 
@@ -40,7 +40,9 @@ class BlockingScheme(NamedTuple):
     order: Sequence[int]  # the loop order of the modes, innermost first
     buffers: dict[int, PackBuffer]  # by operand, or `OUTPUT`. Other tensors are used in place
     factors: dict[int, list[int]]  # by operand, or `OUTPUT`: the fused factors that multiply its block
-    multiply: Callable[[Contraction], Routine]  # makes the routine for one block of the other operands
+    multiply: Callable[
+        [Contraction], KernelCallable
+    ]  # makes the callable for one block of the other operands
     partial_dtype: str  # the dtype of each block's partial sums, if a summed mode is cut
     walkers: int  # the most threads that share the blocks
     copiers: int  # the most that share one copy
@@ -51,10 +53,10 @@ def partial_sums(step: Contraction, block: Block) -> int:
     return prod(ceil_div(step.extents[mode], block[mode]) for mode in step.summed)
 
 
-def packed_routine(
-    step: Contraction, scheme: BlockingScheme, prepare: Callable[[Contraction], Routine]
-) -> Routine:
-    """Return the routine of a step under a scheme. `prepare` makes the one that adds the partial sums."""
+def packed_callable(
+    step: Contraction, scheme: BlockingScheme, prepare: Callable[[Contraction], KernelCallable]
+) -> KernelCallable:
+    """Return the callable of a step under a scheme. `prepare` makes the one that adds the partial sums."""
     block, summed = scheme.block, step.summed
     if partial_sums(step, block) == 1:
         return _walked(step, scheme, shifts_of(block, step.output))
@@ -80,7 +82,7 @@ def packed_routine(
     return run
 
 
-def _walked(step: Contraction, scheme: BlockingScheme, output_shifts: list[int]) -> Routine:
+def _walked(step: Contraction, scheme: BlockingScheme, output_shifts: list[int]) -> KernelCallable:
     tensors, buffers = step.tensors, scheme.buffers
     own = {i: Place(i) for i in range(len(tensors) - 1)} | {OUTPUT: Place(len(tensors) - 1)}
     places, workspace_bytes = dict(own), 0
@@ -93,30 +95,30 @@ def _walked(step: Contraction, scheme: BlockingScheme, output_shifts: list[int])
     def strided_block(index: int, block: Block) -> Strided:
         return buffers[index].strided(block) if index in buffers else tensors[index]
 
-    def pack(index: int, block: Block) -> Routine:
-        copy = copy_routine(copy_step(block, tensors[index], strided_block(index, block)), scheme.copiers)
+    def pack(index: int, block: Block) -> KernelCallable:
+        copy = copy_callable(copy_step(block, tensors[index], strided_block(index, block)), scheme.copiers)
         return _at(copy, [own[index], places[index]])
 
-    def conjugate(index: int, block: Block) -> Routine:
+    def conjugate(index: int, block: Block) -> KernelCallable:
         view = viewer(block, strided_block(index, block))
         return _at(lambda at: np.conjugate(view(at[0]), view(at[0])), [places[index]])
 
-    def scale(index: int, factor: int, block: Block) -> Routine:
+    def scale(index: int, factor: int, block: Block) -> KernelCallable:
         return _at(
             _scaling(block, strided_block(index, block), tensors[factor]), [places[index], own[factor]]
         )
 
-    def multiply(block: Block) -> Routine:
+    def multiply(block: Block) -> KernelCallable:
         operands = tuple(strided_block(i, block) for i in multiplied)
         addend = None if OUTPUT in buffers else step.addend
         part = Contraction(block, operands, strided_block(OUTPUT, block), step.compute, addend)
         added = [len(step.operands)] if addend else []
         return _at(scheme.multiply(part), [places[i] for i in (*multiplied, *added, OUTPUT)])
 
-    def store(block: Block) -> Routine:
+    def store(block: Block) -> KernelCallable:
         product = strided_block(OUTPUT, block)
         if not step.addend:
-            copy = copy_routine(copy_step(block, product, step.output), scheme.copiers)
+            copy = copy_callable(copy_step(block, product, step.output), scheme.copiers)
             return _at(copy, [places[OUTPUT], own[OUTPUT]])
         kept = tuple(n if stride else 1 for n, stride in zip(block, product.strides))
         add = unblocked_step(step._replace(extents=kept, operands=(product,)).merged()).run
@@ -136,18 +138,18 @@ def _walked(step: Contraction, scheme: BlockingScheme, output_shifts: list[int])
         actions.append(BlockAction(store))
     shifts = [*(shifts_of(scheme.block, x) for x in tensors[:OUTPUT]), output_shifts]
     walk = BlockLoop(step.extents, scheme.block, scheme.order, shifts)
-    return walk.routine(actions, workspace_bytes, scheme.walkers)
+    return walk.kernel_fn(actions, workspace_bytes, scheme.walkers)
 
 
-def _at(routine: Callable[[Sequence[int]], object], places: Sequence[Place]) -> Routine:
+def _at(kernel_fn: Callable[[Sequence[int]], object], places: Sequence[Place]) -> KernelCallable:
     def run(addresses: Sequence[int]) -> None:
-        routine([addresses[slot] + offset for slot, offset in places])
+        kernel_fn([addresses[slot] + offset for slot, offset in places])
 
     return run
 
 
-def _scaling(block: Block, tensor: Strided, factor: Strided) -> Routine:
-    """Return a routine that multiplies a tensor by a factor, in place."""
+def _scaling(block: Block, tensor: Strided, factor: Strided) -> KernelCallable:
+    """Return a callable that multiplies a tensor by a factor, in place."""
     modes = fastest_first(tensor)[::-1]
     view, read = viewer(block, tensor, modes=modes), viewer(block, factor, modes=modes)
 

@@ -7,33 +7,33 @@ from typing import NamedTuple
 
 from .....planner.dtypes import double, itemsize
 from .....planner.steps.contraction import Contraction
-from ...sequence import Routine
+from ...sequence import KernelCallable
 from ..matmul import factors_by_side, suits_blas, sum_block_length
 from ..steps import loop_step, work_dtype
 from ..views import shared_broadcast_modes
 from .blocks import RUN_NS, Block, fastest_first, halved, run_length
-from .copies import copy_routine
+from .copies import copy_callable
 from .estimates import CACHE_BYTES, GemmEstimate
-from .matrices import MatrixPlacement, ModeGroup, blas_routine, matrices_of, placements, small_call
-from .packing import OUTPUT, BlockingScheme, PackBuffer, packed_routine, partial_sums
+from .matrices import MatrixPlacement, ModeGroup, blas_callable, matrices_of, placements, small_call
+from .packing import OUTPUT, BlockingScheme, PackBuffer, packed_callable, partial_sums
 from .threads import MOST_THREADS
 
 
-def large_routine(
-    step: Contraction, scratch: int, prepare: Callable[[Contraction], Routine]
-) -> Routine | None:
-    """Return a large step's routine, or None if no blocks fit the scratch. `prepare` makes any substep's."""
+def large_callable(
+    step: Contraction, scratch: int, prepare: Callable[[Contraction], KernelCallable]
+) -> KernelCallable | None:
+    """Return a large step's callable, or None if no blocks fit the scratch. `prepare` makes any substep's."""
     step = step.merged()
     operands = step.operands
     if not (operands and step.extents and all(step.extents)):
         return None
     if len(operands) == 1 and not (step.summed or step.addend or operands[0].conjugate):
-        return copy_routine(step, MOST_THREADS)
+        return copy_callable(step, MOST_THREADS)
     if shared_broadcast_modes(step):
         return None
     scheme_of = product_scheme if suits_blas(step) else loop_scheme
     scheme = scheme_of(step, work_dtype(step), scratch)
-    return packed_routine(step, scheme, prepare) if scheme else None
+    return packed_callable(step, scheme, prepare) if scheme else None
 
 
 _LARGE_BLOCK_BYTES = 3 << 20  # the smallest block whose calls and copies are worth threads. Not measured.
@@ -84,7 +84,7 @@ def product_scheme(step: Contraction, work: str, scratch: int) -> BlockingScheme
     smaller = step.operands[estimate.smaller].strides
     largest = max(step.tensors, key=step.bytes_of).strides
     order = sorted(range(len(block)), key=lambda mode: (smaller[mode] != 0, abs(largest[mode])))
-    multiply = partial(blas_routine, estimate.matrices, is_shared, step.size(step.kept))
+    multiply = partial(blas_callable, estimate.matrices, is_shared, step.size(step.kept))
     threads = min(MOST_THREADS, _threads_within(scratch, estimate, block))
     walkers, copiers = (threads, 1) if is_shared else (1, MOST_THREADS)
     return BlockingScheme(block, order, estimate.buffers, factors, multiply, work, walkers, copiers)
@@ -226,9 +226,9 @@ def _buffer_dtype(step: Contraction, index: int, work: str) -> str:
     return work if index == OUTPUT else step.operands[index].dtype
 
 
-def _multiplier(block: Contraction) -> Routine:
+def _multiplier(block: Contraction) -> KernelCallable:
     return loop_step(block.merged()).run
 
 
-def _interchanged_multiplier(block: Contraction) -> Routine:
+def _interchanged_multiplier(block: Contraction) -> KernelCallable:
     return loop_step(block.merged(), "F").run

@@ -18,7 +18,7 @@ from ....arrays.blocks import PIECE_BYTES, Bytes, Sink, Source
 from ....compile.compiler import wait_for_all
 from ....compile.versions import triton_release
 from ...base import Buffer
-from ...sequence import Routine
+from ...sequence import KernelCallable
 from ..base import GpuDevice
 from .calls import call, cu
 from .launches import LoadedKernel, load_function
@@ -91,7 +91,7 @@ class DriverDevice(GpuDevice):
         self._make_current()
         self._pool.limit_to(size)
 
-    def launcher(self, launch: Launch) -> Routine:
+    def launcher(self, launch: Launch) -> KernelCallable:
         compiled = self.compiler.binary(launch)
         self._compiling.append(compiled)
 

@@ -19,12 +19,12 @@ class _Labelled(NamedTuple):
     is_rounded: bool = False  # as in `Network.rounded`
 
 
-def joins_graph(network: Network, tree: Tree) -> Graph:
+def pairwise_graph(network: Network, tree: Tree) -> Graph:
     """Return the graph in which every value is an output, and a node reduces only labels of all its operands.
 
     >>> from triton_einsum.planner.language.binding import network_of
     >>> network = network_of("ab,bc,c->", [Operand((2, 2), "int8")] * 2 + [Operand((2,), "int8")], "int8")
-    >>> for x in joins_graph(network, Tree.of(network, [(0, 1), (3, 2)])).nodes:
+    >>> for x in pairwise_graph(network, Tree.of(network, [(0, 1), (3, 2)])).nodes:
     ...     print(x.op, x.reads, x.name)
     ab->b ('operand 0',) node 0
     b,bc->c ('node 0', 'operand 1') node 3
@@ -47,8 +47,8 @@ def joins_graph(network: Network, tree: Tree) -> Graph:
         value = _Labelled(name, axes, inputs[name], leaf in network.rounded)
         has_lone_labels = tree.carried(leaf, labels_of(axes)) != labels_of(axes)
         nodes.append(contract(leaf, [value]) if has_lone_labels or leaf == tree.root else value)
-    for join, children in zip(tree.joins, tree.pairs):
-        nodes.append(contract(join, [nodes[child] for child in children]))
+    for parent, children in zip(tree.internal_nodes, tree.pairs):
+        nodes.append(contract(parent, [nodes[child] for child in children]))
     return Graph(tuple(inputs.items()), tuple(made), tuple(x.name for x in made))
 
 
