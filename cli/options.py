@@ -36,7 +36,10 @@ _TEXT_FORMAT = click.Choice(("text", "csv", "json"))
 
 
 class Option(NamedTuple):
-    """A row of the table. A flag whose meaning depends on the command has one row for each meaning."""
+    """One command-line option, with the commands that take it.
+
+    A flag whose meaning depends on the command has one row for each meaning.
+    """
 
     spelling: str  # such as "-o --output"
     commands: str  # those that take it, separated by spaces

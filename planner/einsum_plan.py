@@ -12,7 +12,7 @@ from .memory.slicing import Slicer, estimate_seconds
 from .memory.spill import cut_out
 from .memory.stage import Stage
 from .options import Options
-from .search.order import EXACT_OPERANDS, find_order
+from .search.best_tree import EXACT_OPERANDS, find_tree
 from .search.path import ContractionPath, from_path, to_path
 from .search.problem import Problem
 from .search.tree import Tree
@@ -95,21 +95,21 @@ class TooLarge(EinsumError):
         self.least = least
 
 
-def cheapest_order(network: Network, options: Options, target: Target = H200) -> Tree:
+def cheapest_tree(network: Network, options: Options, target: Target = H200) -> Tree:
     """Return the tree of the given path, or else the best that the search finds with no memory limit."""
     if not network.has_path:  # it is one step, so any path serves
         count = len(network.operands)
         return Tree.of(network, from_path([tuple(range(count))], count), target)
     if options.path is not None:
         return Tree.of(network, from_path(options.path, len(network.operands)), target)
-    return find_order(Problem.of(network, options.minimize, target=target), options.effort, options.seed)
+    return find_tree(Problem.of(network, options.minimize, target=target), options.effort, options.seed)
 
 
 def plan_einsum(
     network: Network, options: Options, epilogue: Epilogue = NO_EPILOGUE, target: Target = H200
 ) -> EinsumPlan:
     """Return the plan of one op, or raise `TooLarge` if none meets the memory limit."""
-    tree, limit = cheapest_order(network, options, target), options.memory_limit
+    tree, limit = cheapest_tree(network, options, target), options.memory_limit
     whole = unsliced(network, epilogue, tree, limit)
     if limit is None or whole.peak_bytes <= limit:
         return whole
@@ -138,7 +138,7 @@ def _fit(whole: EinsumPlan, options: Options, limit: int) -> EinsumPlan:
         return min(_plans_of_many(whole, options, limit, good_enough), key=rank)
     plans = [fitted(cheapest, spill=False)]
     if has_path and options.path is None:
-        others = [x for x in _slicing_orders(network, options, limit, target) if x.pairs != cheapest.pairs]
+        others = [x for x in _slicing_trees(network, options, limit, target) if x.pairs != cheapest.pairs]
         trees += others
         plans += [fitted(tree, spill=False) for tree in others]
     may_spill = options.spill and not network.is_scaled  # a file would have no place for a trailer
@@ -181,8 +181,8 @@ def _plans_of_many(
         raise TooLarge(least, limit)
     if options.path is not None or any(map(good_enough, plans)):
         return plans
-    other_orders = _slicing_orders if least > limit else _file_orders
-    plans += [fitted(kinds[0], tree) for tree in other_orders(network, options, limit, target)]
+    other_trees = _slicing_trees if least > limit else _file_trees
+    plans += [fitted(kinds[0], tree) for tree in other_trees(network, options, limit, target)]
     if options.effort != "none":
         objective = "time" if options.minimize == "time" else "flops"  # the limit takes care of `size`
         start = Tree(Problem.of(network, objective, target=target), cheapest.pairs)
@@ -219,15 +219,15 @@ def _slicer(
     )
 
 
-def _slicing_orders(network: Network, options: Options, limit: int, target: Target) -> Iterator[Tree]:
+def _slicing_trees(network: Network, options: Options, limit: int, target: Target) -> Iterator[Tree]:
     """Yield paths that may slice better than the cheapest."""
     if len(network.operands) >= 3:
-        yield from _file_orders(network, options, limit, target)
+        yield from _file_trees(network, options, limit, target)
         problem = Problem.of(network, options.minimize, _size_limit(network, limit), target=target)
         yield _searched(network, problem, options)
 
 
-def _file_orders(network: Network, options: Options, limit: int, target: Target) -> Iterator[Tree]:
+def _file_trees(network: Network, options: Options, limit: int, target: Target) -> Iterator[Tree]:
     """Yield a path that sums a large file's slowest label last, since its slices are read fastest."""
     term, largest = max(zip(network.terms, network.operands), key=lambda pair: prod(pair[1].shape))
     if largest.bytes > limit / _TENSORS_IN_LIMIT:
@@ -236,7 +236,7 @@ def _file_orders(network: Network, options: Options, limit: int, target: Target)
 
 
 def _searched(network: Network, problem: Problem, options: Options) -> Tree:
-    found = find_order(problem, options.effort, options.seed)
+    found = find_tree(problem, options.effort, options.seed)
     return Tree.of(network, found.pairs, problem.target)  # that problem's output need not be the network's
 
 

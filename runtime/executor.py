@@ -1,10 +1,10 @@
 """Turns a graph into an `Executable`: opens an engine, plans for its memory, and refuses an endless job."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache, partial
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ..planner.einsum_plan import TooLarge
 from ..planner.errors import EinsumError
@@ -76,14 +76,12 @@ def prepare(
 
 
 @lru_cache(_CACHED_JOBS)
-def cached(
-    job: Hashable, options: Options, device: Device, prepare_job: Callable[..., Any] = prepare
-) -> Replanned[Any]:
-    """Return the process's one executable of a streamed job, which follows the device's free memory.
+def cached(graph: Graph, options: Options, device: Device) -> Replanned[Executable]:
+    """Return the process's one executable of a streamed graph, which follows the device's free memory.
 
-    The job is a graph, or a compiled program with `PreparedProgram` for `prepare_job`.
+    An entry has no lock. Use it from one thread, or under `exclusively`.
     """
-    return Replanned(device, partial(prepare_job, job, options))
+    return Replanned(device, partial(prepare, graph, options))
 
 
 def plan_for(graph: Graph, options: Options, free: int | None = None, in_files: bool = False) -> GraphPlan:

@@ -16,7 +16,7 @@ from .planner.text import plural
 if TYPE_CHECKING:
     from ._constants import Constants, Folding
 
-_PLAIN_ORDERS = (bool, list, tuple, type(None))
+_PLAIN_PATHS = (bool, list, tuple, type(None))
 _PICKLE_VERSION = 2  # of both classes
 
 
@@ -77,7 +77,7 @@ def einsum(
     owner = overriding(arrays if out is None and add is None else (*arrays, out, add))
     if owner is not None and (answer := _asked(owner, text, arrays, locals())) is not NotImplemented:
         return answer
-    optimize = _order(optimize, text, arrays, words, sizes)
+    optimize = _path_from(optimize, text, arrays, words, sizes)
     settings = settings_of(
         optimize,
         effort,
@@ -130,7 +130,7 @@ def plan(
 
     text, arrays = _split(equation, operands)
     refuse_overriding(arrays if constants is not None else (), "a plan cannot ask it")
-    optimize = _order(optimize, text, arrays, words, sizes)
+    optimize = _path_from(optimize, text, arrays, words, sizes)
     settings = settings_of(
         optimize,
         effort,
@@ -149,7 +149,7 @@ def plan(
 
 
 class Plan:
-    """What `plan` returns. Call it with operands of the planned shapes."""
+    """An einsum that `plan` has planned for fixed shapes. Call it with operands of the planned shapes."""
 
     __module__ = "triton_einsum"  # pickles name the class by its public home
 
@@ -303,7 +303,7 @@ def program(
 
 
 class Program:
-    """What `program` returns. Call it with its inputs by name, as keywords or in a mapping."""
+    """A parsed program in index notation. Call it with its inputs by name, as keywords or in a mapping."""
 
     __module__ = "triton_einsum"  # pickles name the class by its public home
 
@@ -397,9 +397,11 @@ def _asked(owner: Any, equation: str, operands: Sequence[Any], given: Mapping[st
     return ask_array_types(owner, equation, operands, keywords)
 
 
-def _order(optimize: Optimize, equation: str, operands: Sequence[Any], words: bool, sizes: Any) -> Optimize:
+def _path_from(
+    optimize: Optimize, equation: str, operands: Sequence[Any], words: bool, sizes: Any
+) -> Optimize:
     """Return `optimize`, with a path in place of another library's optimizer."""
-    if is_own(optimize) if isinstance(optimize, str) else isinstance(optimize, _PLAIN_ORDERS):
+    if is_own(optimize) if isinstance(optimize, str) else isinstance(optimize, _PLAIN_PATHS):
         return optimize
     from ._plans import path_from
 

@@ -47,10 +47,8 @@ class EinsumCall(NamedTuple):
         _, words, semiring, strip_exponent, out_dtype, unrounded = self.settings
         arguments = Arguments(tuple(arrays)) if self.places is None else self.places.map(arrays.__getitem__)
         dtype = self._dtype_for(arrays)
-        if (
-            dtype in HALF_TYPES and self.torch_dtypes and not self.dtype
-            # Torch sums integers before it rounds.
-        ):
+        # Torch sums integers before it rounds.
+        if dtype in HALF_TYPES and self.torch_dtypes and not self.dtype:
             unrounded += tuple(summed_alone(network_of(self.equation, arrays, dtype, words)))
         return bind_equation(
             self.equation, words, arguments, dtype, semiring, strip_exponent, unrounded, out_dtype
@@ -62,10 +60,8 @@ class EinsumCall(NamedTuple):
         It has these arrays' sizes, but at least 2, so that its contraction path suits them.
         """
         dtype = self.bind(arrays).network.dtype  # this also refuses arrays that do not fit
-        call = (
-            self._replace(dtype=dtype) if is_integral(dtype) else self
-            # A size of 1 can change an integer result's dtype.
-        )
+        # A size of 1 can change an integer result's dtype.
+        call = self._replace(dtype=dtype) if is_integral(dtype) else self
         (_, op, _, _, epilogue), *_ = call.bind([x._replace(shape=(2,) * len(x.shape)) for x in arrays]).nodes
         terms = [*op.terms, *(op.broadcast_axes(x.shape) for x in epilogue.operands)]
         extents: dict[int | None, int] = {}
@@ -168,7 +164,7 @@ class Library(Protocol):
     def __hash__(self) -> int: ...
 
     def describe(self, signature: Any, name: str) -> tuple[Operand, Layout]:
-        """Return what one array's signature says."""
+        """Return the operand and the layout of an array with this signature."""
 
     def device(self, place: Any, name: str) -> Device:
         """Return the device that computes there. `name` is the one that the user asked for."""

@@ -26,7 +26,7 @@ from .planner.ir.network import Network, Operand, labels_of
 from .planner.promotion import result_dtype
 from .planner.search.path import to_path
 from .planner.text import plural, shorten, show_bytes
-from .planner.transforms.constants import hoisted, kept_nodes, order_with_constants
+from .planner.transforms.constants import hoisted, kept_nodes, tree_with_constants
 from .runtime.devices.host_device import HostDevice
 
 Dispatch = Callable[..., Any]  # `_api._dispatch`, which takes the arrays of any library
@@ -71,7 +71,7 @@ def plan_with_constants(
     own_bytes = sum(network.operands[x].bytes for x in constants)
     most_bytes = limit // 2 if limit else own_bytes + _SPARE_BYTES
     if load is None and settings.options.path is None and whole.order.slices == 1:
-        tree = order_with_constants(network, whole.order.tree, constants, settings.options, most_bytes)
+        tree = tree_with_constants(network, whole.order.tree, constants, settings.options, most_bytes)
         whole = plan_whole(settings.with_options(path=tuple(to_path(tree.pairs))), None)
 
     tree = whole.order.tree

@@ -12,7 +12,6 @@ from ._numpy import NUMPY, address_of, addressed, are_addressable, device_for, i
 from ._programs import Numbers, NumbersKey, ProgramCall, SpecialisedProgram, numbers_key
 from ._tracing import uncompiled
 from .planner.ir.network import Operand
-from .planner.options import Options
 from .planner.steps.contraction import ALIGNMENT
 from .runtime.arrays.blocks import Array, MemoryArray
 from .runtime.arrays.dtypes import numpy_dtype
@@ -20,23 +19,20 @@ from .runtime.arrays.workspace import Workspace
 from .runtime.devices.base import Buffer, Device
 from .runtime.devices.host_device import HostDevice
 from .runtime.devices.resident import DeviceArray
-from .runtime.execute.engine import exclusively
+from .runtime.execute.engine import Replanned, exclusively
 from .runtime.execute.monitor import Monitor
 from .runtime.execute.program import PreparedProgram
-from .runtime.executor import cached, plan_for
+from .runtime.executor import plan_for
 
 _Located = tuple[Array, int, Any]  # an array, its address and its signature
-_Run = Callable[
-    [Sequence[Array], list[int]], list[Array]
-]  # from the inputs and their addresses to the outputs
+# From the inputs and their addresses to the outputs.
+_Launcher = Callable[[Sequence[Array], list[int]], list[Array]]
 
 _PLAIN = {np.ndarray}
 _REMEMBERED = 256  # programs, each for one set of layouts and numbers. Not measured.
 # A program on NumPy arrays that needs no more than this is not worth measuring the free memory for, or
 # slicing to it. Not measured.
 _SMALL_BYTES = 32 << 20
-
-_specialised = lru_cache(_REMEMBERED)(SpecialisedProgram)
 
 
 @uncompiled
@@ -51,12 +47,12 @@ def program_of_arrays(call: ProgramCall, arrays: Sequence[Any], numbers: Numbers
     for name, x in zip(call.array_names(key), arrays):
         name_of(x.dtype, name)  # for an error that names the input
     operands = tuple([source_of(x).operand._replace(name="") for x in arrays])
-    outputs = _stream(_specialised(call, operands, key), call.options, arrays, device)
+    outputs = _stream(*_streamed(call, operands, key, device), arrays, device)
     return [x if x.ndim else x[()] for x in map(outputs.__getitem__, call.outputs)]
 
 
 @lru_cache(_REMEMBERED)
-def _in_place(call: ProgramCall, signatures: tuple[Any, ...], numbers: NumbersKey) -> _Run | None:
+def _in_place(call: ProgramCall, signatures: tuple[Any, ...], numbers: NumbersKey) -> _Launcher | None:
     """Return the program as a function, if the host can read its arrays in place and needs no limit."""
     operands = [NUMPY.describe(x, name)[0] for name, x in zip(call.array_names(numbers), signatures)]
     device = device_for(call.options.device)
@@ -90,6 +86,15 @@ def _in_place(call: ProgramCall, signatures: tuple[Any, ...], numbers: NumbersKe
     return launch
 
 
+@lru_cache(_REMEMBERED)
+def _streamed(
+    call: ProgramCall, operands: tuple[Operand, ...], numbers: NumbersKey, device: Device
+) -> tuple[SpecialisedProgram, Replanned[PreparedProgram]]:
+    """Return the program as the command runs it, whose graphs share the free memory."""
+    program = SpecialisedProgram(call, operands, numbers)
+    return program, Replanned(device, partial(PreparedProgram, program.compiled, call.options))
+
+
 def _run_in_place(device: Device, call: GraphCall, inputs: list[_Located]) -> list[_Located]:
     _, addresses, signatures = zip(*inputs)
     bound = bind_call(call, (), signatures, device, NUMPY)
@@ -106,12 +111,11 @@ def _run_in_place(device: Device, call: GraphCall, inputs: list[_Located]) -> li
 
 
 def _stream(
-    program: SpecialisedProgram, options: Options, arrays: Sequence[Any], device: Device
+    program: SpecialisedProgram, prepared: Replanned[PreparedProgram], arrays: Sequence[Any], device: Device
 ) -> dict[str, Array]:
-    """Run the program as the command does, sliced to the free memory."""
     compiled = program.compiled
     with device.borrowed(), exclusively(device), Workspace() as workspace:
-        loop, monitor = cached(compiled, options, device, PreparedProgram).current(), Monitor()
+        loop, monitor = prepared.current(), Monitor()
         inputs = {name: _as_input(x, device) for name, x in zip(program.names, [*arrays, *program.scalars])}
         done, values = loop.advance(inputs, workspace, monitor)
         final = compiled.final_phase(done)

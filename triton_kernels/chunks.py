@@ -80,10 +80,10 @@ def _cut(contraction: Contraction, mode: int, length: int, starts: Sequence[int]
     return chunks
 
 
-def concatenated(chunks: Sequence[StepChunk], schedules: Sequence[LaunchList]) -> LaunchList:
+def concatenated(chunks: Sequence[StepChunk], launch_lists: Sequence[LaunchList]) -> LaunchList:
     """Join the chunks' launches into one list, on scratch buffers that are large enough for each of them."""
-    launches = [_shifted(x, part.offsets) for part, own in zip(chunks, schedules) for x in own.launches]
-    sizes = zip_longest(*(x.scratch for x in schedules), fillvalue=0)
+    launches = [_shifted(x, part.offsets) for part, own in zip(chunks, launch_lists) for x in own.launches]
+    sizes = zip_longest(*(x.scratch for x in launch_lists), fillvalue=0)
     return LaunchList(tuple(launches), tuple(map(max, sizes)))
 
 

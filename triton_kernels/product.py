@@ -56,7 +56,10 @@ class Side(NamedTuple):
         return self.tensor._replace(strides=strides)
 
     def stored_modes(self, modes: Iterable[int]) -> list[int]:
-        """Return the modes that memory has. A crossed side stores one number for both rows of a block."""
+        """Return those of `modes` that this side stores.
+
+        A crossed side stores one number for both rows of a block.
+        """
         return [mode for mode in modes if not (self.crossed and mode == PAIR_OUT)]
 
     def with_signs(self, view: KernelView, summed_first: bool) -> KernelView:

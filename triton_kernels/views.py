@@ -70,7 +70,7 @@ def broadcast_along(full: KernelView, axes: Collection[int]) -> KernelView:
 
 
 def _axis(axis: list[Run], width: int, fast: bool, clamped: bool) -> ViewAxis:
-    """Return one axis. Sizes and strides are passed at run time, so that other sizes reuse the kernel."""
+    """Return the axis that addresses these runs. Its sizes are passed at run time, to reuse the kernel."""
     size = prod([run.extent for run in axis])
     digits: list[tuple[int, RuntimeInt | int]] = [
         (extent, stride if stride in (0, 1) else variable(stride, width)) for extent, stride in axis

@@ -79,9 +79,9 @@ def _plan_equation(job: Job, gpu: Gpu, given: dict[str, Any]) -> None:
     description["shape"] = list(job.equation.shape)
     _explain_and_emit([(plan, job.options)], description, gpu, given)
     if given["explain"]:
-        from ...runtime.report.orders import compare_orders
+        from ...runtime.report.paths import compare_paths
 
-        description["orders"] = compare_orders(plan.only, job.options)
+        description["orders"] = compare_paths(plan.only, job.options)
     if given["save"]:
         _save(saved.to_json(plan), given["save"])
     if given["image"]:

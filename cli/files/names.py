@@ -22,7 +22,10 @@ _LISTED_CHARACTERS = 200  # of a file's members, in an error
 
 
 class Name(NamedTuple):
-    """A parsed name. `run.h5:energy[0,:4]` is Name("run.h5", "energy", "0,:4"), unless a file is named so."""
+    """An array's name, split into file, member and block.
+
+    `run.h5:energy[0,:4]` is Name("run.h5", "energy", "0,:4"), unless a file is named so.
+    """
 
     path: str
     member: str | None = None  # an array in a file of named arrays

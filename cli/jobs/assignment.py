@@ -7,7 +7,7 @@ from math import inf, isnan
 from pathlib import Path
 
 from ...planner.dtypes import accumulator, is_integral
-from ...planner.einsum_plan import cheapest_order
+from ...planner.einsum_plan import cheapest_tree
 from ...planner.errors import EinsumError
 from ...planner.ir.expr import SEMIRINGS, product_expr
 from ...planner.ir.ops import Contract
@@ -68,7 +68,7 @@ def with_traceback(job: Job) -> Job:
         followed = plan_for(job.graph, options)
         tree, options = followed.only.tree, options._replace(memory_limit=followed.memory_limit)
     else:
-        tree = cheapest_order(network, options)
+        tree = cheapest_tree(network, options)
     return job._replace(
         graph=pairwise_graph(network, tree),
         options=options._replace(path=None, saved_plan=None),

@@ -20,7 +20,6 @@ from ...runtime.arrays.formats.containers import container_at
 from ...runtime.arrays.workspace import Workspace
 from ...runtime.commits import transaction, uninterrupted
 from ...runtime.devices.registry import open_device
-from ...runtime.execute.engine import Replanned
 from ...runtime.execute.executable import Executable
 from ...runtime.execute.monitor import Monitor
 from ...runtime.executor import cached
@@ -115,7 +114,7 @@ class Pipeline:
 
     def _prepare(self, graph: Graph, options: Options) -> Executable:
         """Plan a graph, and wait until it has room. Small jobs share the memory; a large one does not."""
-        plan: Replanned[Executable] = cached(graph, options, self._device)
+        plan = cached(graph, options, self._device)
         executable = plan.current(held=sum(x.peak_bytes for x in list(self._unfinished.values())))
         if _is_large(executable) or self._previous_was_large:
             self._finishing.join()

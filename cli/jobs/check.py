@@ -174,7 +174,7 @@ class _EinsumCheck:
         if tiling is None:
             caveat = "which shares the planner (NumPy would take too long)"
             return _verdict(self._against_rerun(), f"{rerun_name}, {caveat}", dtype)
-        by_numpy = Comparison(any_order=True)
+        by_numpy = Comparison(any_tree=True)
         for indices, wanted_tile, allowed in self._numpy_tiles(tiling):
             by_numpy.add(indices, gather(self._result, indices), wanted_tile, allowed)
         covered = "every element" if tiling.whole else f"a sample of {by_numpy.elements:,}"
@@ -189,7 +189,7 @@ class _EinsumCheck:
 
     def _against_rerun(self) -> Comparison:
         wanted, allowed = self._rerun_values()
-        return compare(self._result, wanted, allowed, any_order=is_complex(self._equation.network.dtype))
+        return compare(self._result, wanted, allowed, any_tree=is_complex(self._equation.network.dtype))
 
     def _numpy_tiles(self, tiling: TilePlan) -> Iterator[tuple[list[AxisIndices], Array, Array | float]]:
         """Yield each tile's indices, NumPy's values there, and their tolerances."""
@@ -380,7 +380,7 @@ def _judge_output(job: Job, name: str, source: Source, wanted: Array, change: fl
             allowed += float(limits(dtype).eps) * np.abs(wanted.astype(complex))
     elif compiled.wraps_outputs:
         wanted = wanted.astype(dtype)
-    box, found = whole(source.operand.shape), Comparison(any_order=True)
+    box, found = whole(source.operand.shape), Comparison(any_tree=True)
     if all(box):
         found.add(box, read_block(source, box), wanted, allowed)
     passed, line = _verdict(found, f"NumPy on every element of {name}", dtype)

@@ -9,10 +9,10 @@ from functools import cache, partial, reduce
 from operator import or_
 
 from ..dtypes import accumulator, is_complex, real
-from ..einsum_plan import cheapest_order
+from ..einsum_plan import cheapest_tree
 from ..options import Options
 from ..promotion import promote
-from ..search.order import EXACT_OPERANDS
+from ..search.best_tree import EXACT_OPERANDS
 from ..search.problem import Problem, bits
 from .builder import Factor, FormulaBuilder, is_broadcast, product_dtype, require_fit
 from .formulas import Item, Number, common_dtype, labels_in, varies
@@ -149,7 +149,7 @@ def product_of(values: ValueTable, bound: BoundOp, options: Options, repeats: bo
         elif count <= EXACT_OPERANDS:
             splits = product.cheapest_splits(options, repeats)
         else:
-            splits = _splits_of(cheapest_order(bound.op, options).pairs)
+            splits = _splits_of(cheapest_tree(bound.op, options).pairs)
         values.paths.append(ProductPath(equation, _pairs_of(splits, count)))
     result = product.build(splits)
     result.value.is_inner = False

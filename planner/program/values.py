@@ -12,7 +12,7 @@ from ..ir.graph import Graph, Node
 from ..ir.network import Operand
 from ..ir.ops import Contract, MapReduce
 from ..ranges import Range
-from ..search.order import EXACT_OPERANDS
+from ..search.best_tree import EXACT_OPERANDS
 from ..search.path import to_path
 
 Labels = tuple[str | None, ...]  # an index for each axis, or None where the size is 1

@@ -22,27 +22,29 @@ def build_steps(
     needs_epilogue = _needs_epilogue(draft, root)
 
     # Checkpoints store an accumulator with its axes in this order, so it must never change.
-    total_axes = tuple(label for label in labels_of(network.output) if label in draft.labels[root])
+    accumulator_axes = tuple(label for label in labels_of(network.output) if label in draft.labels[root])
     if needs_epilogue or accumulator_dtype:
-        lay_out(draft, root, StageTensor(total_axes, accumulator(draft.nodes[root].dtype)))
+        lay_out(draft, root, StageTensor(accumulator_axes, accumulator(draft.nodes[root].dtype)))
     else:
         lay_out(draft, root, result)
     body = [StageStep(tuple(x), node, expr=_expr(draft, node)) for node, x in draft.operands_of.items()]
 
-    prologue, total = [], root
+    prologue, accumulated = [], root
     if accumulator_dtype:
-        total = draft.add_node(StageTensor(total_axes, accumulator_dtype))
-        prologue.append(StageStep((), total, expr=_reducing(network, 0, accumulator_dtype)))
-        body.append(StageStep((root,), total, addend=total, expr=_reducing(network, 1, accumulator_dtype)))
+        accumulated = draft.add_node(StageTensor(accumulator_axes, accumulator_dtype))
+        prologue.append(StageStep((), accumulated, expr=_reducing(network, 0, accumulator_dtype)))
+        body.append(
+            StageStep((root,), accumulated, addend=accumulated, expr=_reducing(network, 1, accumulator_dtype))
+        )
 
-    if needs_epilogue or draft.nodes[total].dtype != result.dtype:
-        epilogue_steps = _epilogue_steps(draft, total, result)
+    if needs_epilogue or draft.nodes[accumulated].dtype != result.dtype:
+        epilogue_steps = _epilogue_steps(draft, accumulated, result)
         last = epilogue_steps[-1].output
     else:
-        draft.replace_node(total, result)
-        epilogue_steps, last = [], total
+        draft.replace_node(accumulated, result)
+        epilogue_steps, last = [], accumulated
     inputs, nodes = tuple(draft.inputs), tuple(draft.nodes)
-    return StageSteps(inputs, nodes, tuple(prologue), tuple(body), tuple(epilogue_steps), total, last)
+    return StageSteps(inputs, nodes, tuple(prologue), tuple(body), tuple(epilogue_steps), accumulated, last)
 
 
 def _scaled_steps(draft: Draft, tree: Tree, accumulator_dtype: str | None) -> StageSteps:
@@ -127,7 +129,7 @@ def _needs_epilogue(draft: Draft, root: int) -> bool:
     return not draft.epilogue.is_empty or spreads or becomes_complex or casts_integers
 
 
-def _epilogue_steps(draft: Draft, total: int, result: StageTensor) -> list[StageStep]:
+def _epilogue_steps(draft: Draft, accumulated: int, result: StageTensor) -> list[StageStep]:
     """Return the steps that scale the accumulator, add to it, cast it and broadcast it over the output."""
     network, steps = draft.network, []
     output_labels = labels_of(result.axes)
@@ -151,6 +153,6 @@ def _epilogue_steps(draft: Draft, total: int, result: StageTensor) -> list[Stage
         and infinity_of(network.semiring, network.dtype) is not None
     ):
         expr = product_expr(network.semiring, (network.dtype,), result.dtype)  # a cast that keeps infinities
-    operands = (total,) if draft.scale is None else (total, draft.scale)
+    operands = (accumulated,) if draft.scale is None else (accumulated, draft.scale)
     steps.append(StageStep(operands, last, addend=added, expr=expr))
     return steps

@@ -159,29 +159,31 @@ def contract_steps(draft: Draft, root: int, accumulator_dtype: str | None) -> St
     body = [StageStep(tuple(operands), node) for node, operands in draft.operands_of.items()]
 
     prologue, epilogue = [], []
-    total = result = draft.add_node(StageTensor(network.output, network.result.dtype))
+    accumulated = result = draft.add_node(StageTensor(network.output, network.result.dtype))
     if accumulator_dtype and scaled(accumulator_dtype) != network.result.dtype:
-        total = draft.add_node(StageTensor(axes, scaled(accumulator_dtype)))
-        epilogue.append(StageStep((total,), result, action=ADD))
+        accumulated = draft.add_node(StageTensor(axes, scaled(accumulator_dtype)))
+        epilogue.append(StageStep((accumulated,), result, action=ADD))
     if accumulator_dtype:
-        prologue.append(StageStep((), total))
-    body.append(StageStep((root,), total, addend=total if accumulator_dtype else None, action=ADD))
+        prologue.append(StageStep((), accumulated))
+    body.append(
+        StageStep((root,), accumulated, addend=accumulated if accumulator_dtype else None, action=ADD)
+    )
     inputs, nodes = tuple(draft.inputs), tuple(draft.nodes)
-    return StageSteps(inputs, nodes, tuple(prologue), tuple(body), tuple(epilogue), total, result)
+    return StageSteps(inputs, nodes, tuple(prologue), tuple(body), tuple(epilogue), accumulated, result)
 
 
 def exponent_steps(network: Network) -> StageSteps:
     """Return the steps of a `LargestExponent`."""
-    values, total, result = range(3)
+    values, accumulated, result = range(3)
     nodes = (
         StageTensor(network.terms[0], network.operands[0].dtype),
         StageTensor((), "int32"),
         StageTensor((), network.dtype),
     )
-    prologue = StageStep((), total)
-    body = StageStep((values,), total, addend=total, action=LARGEST)
-    epilogue = StageStep((total,), result, action=DECIMAL)
-    return StageSteps(network.operands, nodes, (prologue,), (body,), (epilogue,), total, result)
+    prologue = StageStep((), accumulated)
+    body = StageStep((values,), accumulated, addend=accumulated, action=LARGEST)
+    epilogue = StageStep((accumulated,), result, action=DECIMAL)
+    return StageSteps(network.operands, nodes, (prologue,), (body,), (epilogue,), accumulated, result)
 
 
 def mantissa_steps(network: Network) -> StageSteps:

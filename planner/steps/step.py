@@ -36,7 +36,7 @@ class StageStep(NamedTuple):
 
 
 class StageSteps(NamedTuple):
-    """A stage's steps. The body runs for each slice, and the prologue and epilogue for each output block.
+    """A stage's tensors and steps: a body for each slice, and a prologue and epilogue for each block.
 
     Nodes are the stage's tensors. They are not numbered as in the tree, since fusion drops some, and unary
     sums and accumulators add others. For `scale * einsum("ij,jk->ik")` in slices of j, nodes 0 and 1 are the

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from math import prod
 
 from ..dtypes import itemsize
-from ..einsum_plan import cheapest_order
+from ..einsum_plan import cheapest_tree
 from ..ir.build import RESULT, Arguments
 from ..ir.graph import Graph, Node
 from ..ir.network import Axes, Network, Operand, labels_of
@@ -94,7 +94,7 @@ def kept_nodes(network: Network, tree: Tree, constants: Collection[int], most_by
     return sorted(sizes)
 
 
-def order_with_constants(
+def tree_with_constants(
     network: Network, plain: Tree, constants: Collection[int], options: Options, most_bytes: int
 ) -> Tree:
     """Return the path that makes repeated calls cheapest.
@@ -129,7 +129,7 @@ def _starts(network: Network, constants: Sequence[int], options: Options, most_b
     alone = network.replace(
         operands=tuple(network.operands[x] for x in constants), terms=terms, output=output
     )
-    tree = cheapest_order(alone, options._replace(effort="none"), _TARGET)
+    tree = cheapest_tree(alone, options._replace(effort="none"), _TARGET)
     peaks = [0] * tree.leaf_count  # the bytes of the largest tensor that each node's subtree makes
     for node, (a, b) in zip(tree.internal_nodes, tree.pairs):
         peaks.append(max(peaks[a], peaks[b], kept_bytes(alone, tree, node)))
@@ -156,7 +156,7 @@ def _completed(network: Network, start: Pairs, options: Options) -> Pairs:
     made = len(network.terms) + len(start)
     used = {node for pair in start for node in pair}
     first, *left = [node for node in range(made) if node not in used]
-    any_order = Tree.of(network, [*start, *zip([first, *range(made, made + len(left))], left)])
-    rest = cut_out(network, any_order, any_order.root, [first, *left])
-    found = cheapest_order(rest.network, options, _TARGET)
+    any_tree = Tree.of(network, [*start, *zip([first, *range(made, made + len(left))], left)])
+    rest = cut_out(network, any_tree, any_tree.root, [first, *left])
+    found = cheapest_tree(rest.network, options, _TARGET)
     return start + _renumbered(found, found.internal_nodes, rest.inputs, first=made)

@@ -5,11 +5,11 @@ one step for each pair, and the intermediates are saved for the backward pass. A
 pair computes its own intermediates again for each gradient, which saves memory.
 """
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ..dtypes import HALF_TYPES, accumulator
-from ..einsum_plan import cheapest_order
+from ..einsum_plan import cheapest_tree
 from ..ir.expr import ExprBuilder
 from ..ir.graph import NO_EPILOGUE, Graph, Node
 from ..ir.network import Network, Operand
@@ -31,8 +31,8 @@ class SavedActivations(NamedTuple):
     >>> from triton_einsum.planner.language.binding import network_of
     >>> network = network_of("ab,bc,cd,de->ae", [Operand((8, 8), "float32")] * 4, "float32")
     >>> tree = Tree.of(network, [(1, 2), (4, 3), (0, 5)])
-    >>> kept = choose_activations(network, tree, wanted={0}, limit=None)
-    >>> [(x.inputs, x.root, str(x.network)) for x in subtrees(network, kept)]
+    >>> saved = choose_activations(network, tree, wanted={0}, limit=None)
+    >>> [(x.inputs, x.root, str(x.network)) for x in subtrees(network, *saved)]
     [((1, 2, 3), 5, 'bc,cd,de->be'), ((0, 5), 6, 'ab,be->ae')]
     """
 
@@ -74,16 +74,16 @@ def choose_all_activations(
             continue
         shares_work = len(op.operands) > 2 and (has_run or len(wanted) > 1 or not op.is_ordinary)
         if shares_work or path is not None:  # a pair saves nothing, but its path is checked here
-            tree = cheapest_order(op, options._replace(path=path))
-            if kept := choose_activations(op, tree, wanted, options.memory_limit):
-                activations[name] = kept
+            tree = cheapest_tree(op, options._replace(path=path))
+            if saved := choose_activations(op, tree, wanted, options.memory_limit):
+                activations[name] = saved
     return activations
 
 
-def subtrees(network: Network, kept: SavedActivations) -> list[Subtree]:
+def subtrees(network: Network, pairs: Sequence[tuple[int, int]], roots: Sequence[int]) -> list[Subtree]:
     """Return the subtrees between the saved intermediates, in order. The last makes the result."""
-    tree, nodes = Tree.of(network, kept.pairs), set(kept.nodes)
-    return [cut_out(network, tree, root, nodes) for root in (*kept.nodes, tree.root)]
+    tree, nodes = Tree.of(network, pairs), set(roots)
+    return [cut_out(network, tree, root, nodes) for root in (*roots, tree.root)]
 
 
 def with_ancestors(tree: Tree, leaves: Collection[int]) -> set[int]:
@@ -130,9 +130,9 @@ def without_epilogues(graph: Graph) -> Graph:
     return graph._replace(nodes=tuple(x for node in graph.nodes for x in _without_epilogue(node)))
 
 
-def _pieces(node: Node, kept: SavedActivations) -> Iterator[Node]:
-    names = dict(enumerate(node.reads)) | {x: f"node {x} of {node.name}" for x in kept.nodes}
-    for op, tree, inputs, root in subtrees(node.op, kept):
+def _pieces(node: Node, saved: SavedActivations) -> Iterator[Node]:
+    names = dict(enumerate(node.reads)) | {x: f"node {x} of {node.name}" for x in saved.nodes}
+    for op, tree, inputs, root in subtrees(node.op, *saved):
         yield Node(
             names.get(root, node.name), op, tuple(names[x] for x in inputs), tuple(to_path(tree.pairs))
         )

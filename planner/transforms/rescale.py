@@ -7,7 +7,7 @@ the exponent has no gradient, and the mantissa has that of the whole value, divi
 from math import inf, log, log10
 
 from ..dtypes import accumulator, is_complex, real
-from ..einsum_plan import cheapest_order
+from ..einsum_plan import cheapest_tree
 from ..ir.build import RESULT
 from ..ir.expr import ExprBuilder
 from ..ir.graph import Graph, Node
@@ -15,7 +15,7 @@ from ..ir.network import Axes, Network, Operand
 from ..ir.ops import Contract, MapReduce, copy_of
 from ..options import Options
 from ..steps.scaled import narrows, working_dtype
-from .decompose import SavedActivations, subtrees
+from .decompose import subtrees
 from .exponent import EXPONENT
 
 # A cast to an integer truncates. With this added, every binary exponent is positive, so it rounds down.
@@ -26,14 +26,13 @@ _SCALAR = Operand((), "float64")
 def rescaled(graph: Graph, options: Options) -> Graph:
     """Return a graph from `stripped` as `Contract`s and `MapReduce`s, with the same inputs and outputs."""
     scaled = graph.nodes[0]
-    einsum = scaled.op.as_kind(
-        Contract, dtype=accumulator(scaled.op.dtype)
-    )  # a half is rounded to at the end
+    # A half is rounded to at the end.
+    einsum = scaled.op.as_kind(Contract, dtype=accumulator(scaled.op.dtype))
     builder = _RescalingBuilder(graph, einsum)
-    tree = cheapest_order(einsum, options)
+    tree = cheapest_tree(einsum, options)
     values = {i: builder.normalised(*pair) for i, pair in enumerate(zip(scaled.reads, einsum.terms))}
-    kept = SavedActivations(tuple(tree.pairs), () if einsum.is_empty else tuple(tree.internal_nodes[:-1]))
-    for op, _, inputs, root in subtrees(einsum, kept):
+    intermediates = () if einsum.is_empty else tree.internal_nodes[:-1]
+    for op, _, inputs, root in subtrees(einsum, tree.pairs, intermediates):
         product = builder.add(f"product {root}", op, *[values.pop(x) for x in inputs])
         result = values[root] = builder.normalised(product, op.output)
     for scale in scaled.reads[len(einsum.operands) :]:
@@ -75,9 +74,8 @@ class _RescalingBuilder:
         """
         array, compute = self.arrays[name], self._einsum.dtype
         stored = working_dtype(array.dtype, compute)
-        dtype = (
-            array.dtype if narrows(array.dtype, compute) else stored
-        )  # scaled first, or the cast overflows
+        # Scaled first, or the cast overflows.
+        dtype = array.dtype if narrows(array.dtype, compute) else stored
         largest = self._largest(name, axes, dtype)
 
         # Two to the whole exponent may not be a normal number, so it is applied in two halves.

@@ -54,9 +54,8 @@ class WorkerInfo(NamedTuple):
 
 
 _ONE_TASK = threading.Lock()  # the memory limit is for a process, however many threads its worker has
-_runners: dict[
-    str, StageRunner
-] = {}  # by token; keeps the values that no slice changes from one task to the next
+# By token; keeps the values that no slice changes from one task to the next.
+_runners: dict[str, StageRunner] = {}
 
 
 def _device(placement: WorkerDevice, worker_name: object) -> Device:
@@ -119,8 +118,10 @@ def _add_up(work: StageJob, runner: StageRunner, positions: range) -> Buffer:
     return work.progress.accumulate(runner, positions) if work.progress else runner.accumulate(positions)
 
 
-def _write(work: StageJob, runner: StageRunner, block: int, total: Buffer, starts: Sequence[int]) -> None:
-    wait(runner.store(block, runner.finish(block, total), work.output))
+def _write(
+    work: StageJob, runner: StageRunner, block: int, accumulated: Buffer, starts: Sequence[int]
+) -> None:
+    wait(runner.store(block, runner.finish(block, accumulated), work.output))
     if work.progress:
         work.progress.finish_block(block, starts)
 
@@ -138,16 +139,16 @@ def partial_sum(work: StageJob, positions: range) -> Array:
     """Return the sum of some of a block's slices, in host memory, where Dask can move it."""
     with _runner(work) as runner:
         operand = runner.accumulator_operand(positions.start // work.stage.slices_per_block)
-        total = np.empty(operand.shape, numpy_dtype(operand.dtype))
+        accumulated = np.empty(operand.shape, numpy_dtype(operand.dtype))
         buffer = _add_up(work, runner, positions)
-        sink = _as_bytes(total)
+        sink = _as_bytes(accumulated)
         wait(runner.device.store(buffer, sink, whole(sink.operand.shape), runner.monitor.moved))
-        return total
+        return accumulated
 
 
-def _as_bytes(total: Array) -> MemoryArray:
+def _as_bytes(accumulated: Array) -> MemoryArray:
     """View an accumulator as bytes, since it may have a scaled type, which no user's array has."""
-    return MemoryArray(total.reshape(-1).view(np.uint8))
+    return MemoryArray(accumulated.reshape(-1).view(np.uint8))
 
 
 def add(first: Array, second: Array, reduction: str) -> Array:
@@ -158,10 +159,10 @@ def add(first: Array, second: Array, reduction: str) -> Array:
         return np.asarray(COMBINE[reduction](first, second))
 
 
-def finish_block(work: StageJob, block: int, total: Array, starts: Sequence[int]) -> None:
+def finish_block(work: StageJob, block: int, accumulated: Array, starts: Sequence[int]) -> None:
     """Apply the epilogue to a block's sum, and write it. `starts` has each partial sum's first position."""
     with _runner(work) as runner:
-        source = _as_bytes(total)
+        source = _as_bytes(accumulated)
         buffer, transfer = runner.device.load(source, whole(source.operand.shape), runner.monitor.moved)
         wait(transfer)
         _write(work, runner, block, buffer, starts)

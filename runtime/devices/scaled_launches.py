@@ -11,7 +11,7 @@ from ...planner.dtypes import real
 from ...planner.options import DEFAULT_KERNELS, KernelOptions
 from ...planner.steps.contraction import Contraction, Strided
 from ...planner.steps.scaled import ScaledProduct, ScaledStep, ScanStep, narrows
-from ...triton_kernels.exponent.launches import Scalars, pointer, rescaling, schedule_pass, schedule_small
+from ...triton_kernels.exponent.launches import Scalars, pointer, rescaling, scan_launches, small_launches
 from ...triton_kernels.gpu import Gpu
 from ...triton_kernels.launch import LaunchList
 from ...triton_kernels.lowering import pays_for_compile
@@ -37,9 +37,9 @@ def scaled_callable(
     device: _LaunchingDevice, step: ScaledStep, options: KernelOptions, scratch: int, runs: float
 ) -> KernelCallable:
     if isinstance(step, ScanStep):
-        return device.prepare_launches(schedule_pass(step, device.gpu))
+        return device.prepare_launches(scan_launches(step, device.gpu))
     # The kernel for small steps saves a launch, but must be compiled for the step's layout.
-    if pays_for_compile(device.gpu.target.launch_seconds, runs) and (small := schedule_small(step)):
+    if pays_for_compile(device.gpu.target.launch_seconds, runs) and (small := small_launches(step)):
         return device.prepare_launches(small)
     return _ScaledProductLaunches(device, step, options, scratch, runs).run
 
@@ -56,9 +56,8 @@ class _ScaledProductLaunches:
         contraction = step.contraction
         self._device, self._step, self._runs = device, step, runs
         self._sizes: list[int] = []  # the bytes of each copy
-        self._gathers: list[
-            tuple[KernelCallable, int, int]
-        ] = []  # each with the slots that it reads and writes
+        # Each with the slots that it reads and writes.
+        self._gathers: list[tuple[KernelCallable, int, int]] = []
         operands = [self._scalars(i) for i in range(len(contraction.operands))]
         output = len(operands)
         self._multiplied = [*(x.target for x in operands), output]  # the slots of the contraction itself

@@ -39,7 +39,7 @@ def one_by_one(steps: Sequence[PlacedStep], slots: int) -> KernelCallable:
 
 
 def in_turn(kernel_fns: Sequence[PlacedCallable]) -> KernelCallable:
-    """Return a callable that calls each of the callables in order, on the addresses of its places."""
+    """Return one callable that runs these in order, each on the addresses of its places."""
     calls = [(kernel_fn, [tuple(place) for place in places]) for kernel_fn, places in kernel_fns]
 
     def run(addresses: Sequence[int]) -> None:

@@ -154,7 +154,7 @@ class CommandList:
                     PlacedStep(contraction, kernel_fn, tuple(places[x] for x in tensors), grouped)
                 )
 
-    def kernel_fn(self, slots: int) -> KernelCallable:
+    def as_callable(self, slots: int) -> KernelCallable:
         """Return the callable, which takes the address in each of the caller's slots."""
         if not self._bytes:
             return self._device.prepare_sequence(self._steps, slots)
@@ -199,4 +199,7 @@ def _merged(device: Device, commands: Sequence[Command]) -> list[Command]:
     recorded.record(commands, {node: Place(slot) for slot, node in enumerate(nodes)})
     *allocations, last = [made[x]._replace(kernel_fn=None, tensors=(x,), frees=()) for x in live_out]
     frees = tuple(node for node in freed if node not in inner)
-    return [*allocations, last._replace(kernel_fn=recorded.kernel_fn(len(nodes)), tensors=nodes, frees=frees)]
+    return [
+        *allocations,
+        last._replace(kernel_fn=recorded.as_callable(len(nodes)), tensors=nodes, frees=frees),
+    ]

@@ -94,14 +94,14 @@ class OneDevice(Engine):
                 monitor.slices_skipped += count
                 continue
             if progress:
-                total = progress.accumulate(runner, positions, then)
+                accumulated = progress.accumulate(runner, positions, then)
             else:
-                total = runner.accumulate(positions, _place_in(output, stage), then)
-            result = runner.finish(block, total)
+                accumulated = runner.accumulate(positions, _place_in(output, stage), then)
+            result = runner.finish(block, accumulated)
             with monitor.phase("write"):
                 wait(leaving)
             leaving = runner.store(block, result, output)
-            del total, result  # or they would stay allocated through the next block
+            del accumulated, result  # or they would stay allocated through the next block
             if progress:
                 with monitor.phase("write"):
                     wait(leaving)

@@ -42,7 +42,7 @@ class Store(Protocol):
 
 
 class Executable:
-    """A plan on an engine, from `executor.prepare`. It can run many times, and prepares its kernels once."""
+    """Runs a plan's stages on an engine, any number of times. `executor.prepare` makes one."""
 
     def __init__(self, plan: GraphPlan, engine: Engine, options: Options) -> None:
         self.plan, self.engine, self.options = plan, engine, options
@@ -209,7 +209,7 @@ class ResidentPlan:
                 places[makes] = commands.temporary(stage.sizes[stage.steps.result])
             given = {node: places[name] for node, name in enumerate(reads)}
             commands.record(schedule.commands, given | {stage.steps.result: places[makes]})
-        return commands.kernel_fn(len(names))
+        return commands.as_callable(len(names))
 
 
 def _memory_of(value: Input) -> DeviceArray:

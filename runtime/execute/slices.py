@@ -73,26 +73,26 @@ class StageRunner:
 
     def accumulator_operand(self, block: int) -> Operand:
         """Return the shape and dtype of a block's accumulator."""
-        total = self.stage.steps.accumulator
-        shape = tuple(map(len, self.box(total, block)))
-        return Operand(shape, self.stage.steps.nodes[total].dtype, "a partial sum")
+        accumulated = self.stage.steps.accumulator
+        shape = tuple(map(len, self.box(accumulated, block)))
+        return Operand(shape, self.stage.steps.nodes[accumulated].dtype, "a partial sum")
 
     def accumulate(
         self,
         positions: range,
-        total: Buffer | None = None,
+        accumulated: Buffer | None = None,
         then: int | None = None,
         after_each: Callable[[int, Buffer], None] | None = None,
     ) -> Buffer:
-        """Add slices of one block to the accumulator `total`, or to a new one, and return it.
+        """Add slices of one block to the accumulator `accumulated`, or to a new one, and return it.
 
         `then` is the position that will come next, whose inputs are prefetched. `after_each` is called with
         the first position that the accumulator still lacks, and the accumulator.
         """
-        total_node, buffers = self.stage.steps.accumulator, self._buffers
+        accumulator_node, buffers = self.stage.steps.accumulator, self._buffers
         for position in positions:
             kept_depth = self._kept_depth(self._last_position, position)
-            for stale in [x for x in buffers if x != total_node and self.stage.depths[x] > kept_depth]:
+            for stale in [x for x in buffers if x != accumulator_node and self.stage.depths[x] > kept_depth]:
                 del buffers[stale]
             loading = self._ahead if self._ahead and self._ahead.position == position else None
             self._ahead = None
@@ -108,9 +108,9 @@ class StageRunner:
             with self.monitor.phase("compile"):
                 self.device.finish_compiling(self.monitor.compiled)
             with self.monitor.phase("kernels"):
-                if total:
-                    buffers[total_node] = total
-                    total = None
+                if accumulated:
+                    buffers[accumulator_node] = accumulated
+                    accumulated = None
                 elif position == positions.start:
                     schedule.run(schedule.prologue(), buffers)
                 schedule.run(body, buffers)
@@ -119,21 +119,21 @@ class StageRunner:
             self._last_position = position
             self.monitor.advanced()
             if after_each:
-                after_each(position + 1, buffers[total_node])
-        return total or buffers.pop(total_node)  # with no positions, it is unchanged
+                after_each(position + 1, buffers[accumulator_node])
+        return accumulated or buffers.pop(accumulator_node)  # with no positions, it is unchanged
 
-    def finish(self, block: int, total: Buffer) -> Buffer:
+    def finish(self, block: int, accumulated: Buffer) -> Buffer:
         """Run the epilogue on a block's accumulator, and return the block of the result."""
         steps = self.stage.steps
         if not steps.epilogue:
-            return total
+            return accumulated
         position = block * self.stage.slices_per_block
         loading = self._start_loading(position, self._epilogue_inputs, NOTHING_KEPT)
         schedule = self._schedule(position)
         with self.monitor.phase("read"):
             wait(loading.transfer)
         with self.monitor.phase("kernels"):
-            buffers = loading.buffers | {steps.accumulator: total}
+            buffers = loading.buffers | {steps.accumulator: accumulated}
             schedule.run(schedule.epilogue(), buffers)
         return buffers[steps.result]
 

@@ -16,7 +16,7 @@ from ...triton_kernels.launch import Launch
 from ...triton_kernels.lowering import COMPILE_SECONDS, Reasons, launches_for, reasons_for
 from ...triton_kernels.tiny.family import lone_launch
 from .gpu_steps import NumberedStep, is_repair, numbered_steps, slots_of
-from .orders import MOST_OPERANDS
+from .paths import MOST_OPERANDS
 from .tables import WIDTH, wrapped
 
 _PREFACE = (

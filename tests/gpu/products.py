@@ -36,10 +36,10 @@ def random_product(rng, longest):
 
 
 def random_matmul(rng):
-    swap, rows, columns, relay = (rng.random() < 0.4 for _ in range(4))
-    splits = 1 if relay else rng.choice([1, 1, 3])
+    swap, rows, columns, transposes_output = (rng.random() < 0.4 for _ in range(4))
+    splits = 1 if transposes_output else rng.choice([1, 1, 3])
     tile = Tile(rng.choice([64, 128]), rng.choice([32, 128]), rng.choice([32, 64]), 4)
-    return Choice("matmul", tile, splits, "", swap, (rows, columns), relay, rng.choice([1, 1, 2]))
+    return Choice("matmul", tile, splits, "", swap, (rows, columns), transposes_output, rng.choice([1, 1, 2]))
 
 
 def for_products(choice, step, default):

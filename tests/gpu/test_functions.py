@@ -5,7 +5,7 @@ from itertools import product
 import numpy as np
 import pytest
 
-from ..kernels.rule_steps import Job, expr_of, run_step
+from ..kernels.map_reduce_steps import Job, expr_of, run_step
 from ..support import some
 
 ULPS = 4  # of a real result, or of a complex one's larger half

@@ -9,7 +9,7 @@ from triton_einsum.planner.errors import DeviceError
 from triton_einsum.planner.options import Options
 from triton_einsum.triton_kernels.choice import Choice, Tile
 
-from ..kernels.rule_steps import Job, assert_job, expr_of, run_step
+from ..kernels.map_reduce_steps import Job, assert_job, expr_of, run_step
 from ..support import LARGE, assert_einsum, name_of, network, run_on, sample, samples, some
 from .jobs import error_of_case, launch_without_data, run_with_a_short_output, with_small_grids
 from .machine import REAL_GPU, simulator_only

@@ -14,7 +14,7 @@ from triton_einsum.triton_kernels.gpu import DESCRIBED
 from triton_einsum.triton_kernels.lowering import candidates, choose, launches_for, reasons_for
 from triton_einsum.triton_kernels.product import number_type
 
-from .rule_steps import expr_of
+from .map_reduce_steps import expr_of
 
 
 class Case(NamedTuple):

@@ -9,6 +9,7 @@ import triton_einsum
 from triton_einsum import einsum
 
 from ..support import random_einsum, samples, some
+from .tracers import jit_trace
 
 
 def leaves(shapes, dtype="float64", place="cpu"):
@@ -164,7 +165,7 @@ def test_an_operand_that_no_gradient_needs_is_not_saved():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("trace", [lambda f, x: make_fx(f)(x), torch.jit.trace], ids=["make_fx", "jit"])
+@pytest.mark.parametrize("trace", [lambda f, x: make_fx(f)(x), jit_trace], ids=["make_fx", "jit"])
 def test_tracers_record_the_call(trace):
     a, b = torch.ones(3, 3), torch.arange(9.0).reshape(3, 3)
     assert torch.equal(trace(lambda x: einsum("ij,jk", x, x), a)(b), b @ b)

@@ -10,6 +10,8 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 from triton_einsum import EinsumError, einsum, plan, program, tensordot
 
+from .tracers import jit_trace
+
 pytestmark = pytest.mark.filterwarnings(
     "ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning", "ignore::UserWarning"
 )
@@ -17,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings(
 CHAIN = "bi,ij,jk->bk"
 LINEAR = "y[b,j] = x[b,i] * w[i,j]"
 TRACERS = {
-    "jit": lambda f, *x: torch.jit.trace(f, x),
+    "jit": lambda f, *x: jit_trace(f, x),
     "make_fx": lambda f, *x: make_fx(f)(*x),
     "symbolic": lambda f, *x: make_fx(f, tracing_mode="symbolic")(*x),
     "pre_dispatch": lambda f, *x: make_fx(f, pre_dispatch=True)(*x),
@@ -117,7 +119,7 @@ def test_a_program_with_a_condition_follows_its_values_or_is_refused():
         return halving(x=x)["x"]
 
     x = torch.tensor([3.0, 1.0])
-    for follows in (torch.compile(halved, backend="aot_eager"), torch.jit.trace(halved, x)):
+    for follows in (torch.compile(halved, backend="aot_eager"), jit_trace(halved, x)):
         assert [follows(y).tolist() for y in (x, 8 * x)] == [[0.75, 0.25]] * 2
     assert torch.func.grad(lambda x: halved(x).sum())(x).tolist() == [0.25, 0.25]
     for refused in (
@@ -166,7 +168,7 @@ def test_a_traced_gradient_refuses_another_batch(tracer, equation, traced_at, ru
         return torch.autograd.grad(function(equation, x, w.detach()).square().sum(), x)[0]
 
     x, w, other = tensors((traced_at, 3), (3, 4), (run_at, 3), requires_grad=True)
-    trace = partial(torch.jit.trace, check_trace=False) if tracer == "jit" else lambda f, x: make_fx(f)(*x)
+    trace = partial(jit_trace, check_trace=False) if tracer == "jit" else lambda f, x: make_fx(f)(*x)
     traced = trace(lambda x, w: gradient(x, w), (x, w))
     torch.testing.assert_close(traced(3 * x, w), gradient(3 * x, w, torch.einsum))
     with pytest.raises((EinsumError, RuntimeError), match="trace it again"):

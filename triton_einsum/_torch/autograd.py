@@ -64,7 +64,7 @@ def _recorded(call: Call, tensors: Tensors, sizes: Sizes) -> list[torch.Tensor]:
     is_general = is_watched and is_unguarded()
     may_resize = is_general or (is_watched and not all(isinstance(x.numel(), int) for x in tensors))
     signatures, examples = example_signatures(tensors, is_watched), tuple(map(example_size, sizes))
-    # Tangents decide the split only where nothing is saved: `torch.utils.checkpoint` may rerun without them.
+    # Tangents shape the decomposition only if nothing is saved: `torch.utils.checkpoint` reruns without them.
     wanted = varying.wanted or varying.all
     parts, whole, is_small = decomposition(call, signatures, examples, wanted, is_general, may_resize)
     # What watches a call sees each of its nodes, unless it has a guard, which a compiler would drop.

@@ -90,30 +90,30 @@ def _activations(
     if may_resize or op.exchanged or len(op.operands) <= 2:
         return {}, options
     wanted = [i for i, x in enumerate(reads[: len(op.operands)]) if x in active]
-    found = _cut_within_limit(op, wanted, options._replace(path=graph.nodes[0].path))
+    found = _activations_within_limit(op, wanted, options._replace(path=graph.nodes[0].path))
     return ({name: found[0]}, found[1]) if found else ({}, options)
 
 
-def _cut_within_limit(
+def _activations_within_limit(
     einsum: Contract, wanted: Collection[int], options: Options
 ) -> tuple[SavedActivations, Options] | None:
     """Return activations of up to half of the limit, if the steps can be sliced to fit the rest."""
     plan = plan_for(einsum_graph(einsum), options).only
     tree, limit = plan.tree, plan.memory_limit
-    kept = choose_activations(einsum, tree, wanted, limit)
-    if kept is None or limit is None:
-        return kept and (kept, options)
-    limit -= sum(saved_bytes(einsum, tree, node) for node in kept.nodes)
+    saved = choose_activations(einsum, tree, wanted, limit)
+    if saved is None or limit is None:
+        return saved and (saved, options)
+    limit -= sum(saved_bytes(einsum, tree, node) for node in saved.nodes)
     options, varying = (
         options._replace(path=None, saved_plan=None, memory_limit=limit),
         with_ancestors(tree, wanted),
     )
     try:
-        for op, own_tree, inputs, _ in subtrees(einsum, kept):
+        for op, own_tree, inputs, _ in subtrees(einsum, *saved):
             assert isinstance(op, Contract)
             plan_einsum(op, options._replace(path=to_path(own_tree.pairs)))
             for index in (i for i, node in enumerate(inputs) if node in varying):
                 plan_einsum(op.vjp(index, op.result, "float64").op, options)  # which no half type rounds
     except TooLarge:
         return None
-    return kept, options
+    return saved, options

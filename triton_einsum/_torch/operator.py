@@ -16,7 +16,7 @@ from .._arrays import name_of
 from .._calls import Call, EinsumCall, GraphCall, Sizes
 from .._settings import Settings
 from .._tracing import constant
-from ..planner.einsum_plan import cheapest_order
+from ..planner.einsum_plan import cheapest_tree
 from ..planner.errors import EinsumError
 from ..planner.ir.build import Arguments
 from ..planner.ir.network import Operand
@@ -160,7 +160,7 @@ def _flops(text: str, tensors: Tensors, sizes: Sequence[int], **_: Any) -> int:
             continue
         for index in reversed(op.exchanged):
             op = op.exchange(index, op.result)
-        tree, labels = cheapest_order(op, call.options._replace(path=path)), range(len(op.extents))
+        tree, labels = cheapest_tree(op, call.options._replace(path=path)), range(len(op.extents))
         for parent, pair in zip(tree.internal_nodes, tree.pairs):
             met = {label for child in pair for label in tree.carried(child, labels)}
             if met.difference(tree.carried(parent, labels)):

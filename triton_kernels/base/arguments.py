@@ -79,7 +79,7 @@ def working_dtype(dtype: str) -> str:
 
 
 class KernelTypes(NamedTuple):
-    """A kernel's types. Each list starts with the working type.
+    """The dtypes that a generic kernel can read and write. Each list starts with the working type.
 
     A tensor's `kind` has the bit of its type's place. Tests of a number would be compiled to a jump table,
     which the tests' simulator cannot run.
@@ -125,5 +125,5 @@ class Guard(NamedTuple):
 
 
 def guard(flags: ScalarTensor | None) -> Guard:
-    """Return the guard for these flags. Without flags, every block runs."""
+    """Return the argument by which flags decide which blocks run. Without flags, every block runs."""
     return Guard(Pointer(flags.slot if flags else 0, 0, "*i32", 1), narrow(int(flags is not None)))

@@ -24,7 +24,7 @@ from ..matmul.costs import (
     within_shared_memory,
 )
 from ..matmul.family import PLANES_PASS_SLOWDOWN, MatmulModel, matrix_product
-from ..matmul.launches import FACTS, NO_PAIR, MatmulTiling, Scan, SplitOperand, TileOutput, packed_pitch
+from ..matmul.launches import NO_PAIR, ROW_STATS, MatmulTiling, Scan, SplitOperand, TileOutput, packed_pitch
 from ..matmul.layout import COLUMNS, ROWS, packs_along_free
 from ..modes import PAIR, PAIR_OUT, SPLIT, Run, ScalarTensor, contiguous_scalars, parts_first, runs
 from ..product import MatrixProduct, Side, product_of
@@ -273,14 +273,14 @@ class ProductLaunches:
     def split(self, source: PackedMatrices, room: PackedMatrices, transposed: bool) -> SplitOperand:
         """Add the launch that writes an operand's two float16 planes into `room`."""
         rows = self.batches * source.rows
-        facts = pointer(self.builder.scratch("int32", {}, FACTS * rows))
+        row_stats = pointer(self.builder.scratch("int32", {}, ROW_STATS * rows))
         halves = room._replace(dtype="float16", pitch=2 * room.pitch)
         chunks = ViewAxis((Mode(1, CHUNK), Mode(2 * CHUNK)), narrow(room.pitch, CHUNK), masked=True)
         scan = Scan(SPLIT_TILE.m, SPLIT_TILE.k, 1, narrow(ceil_div(room.pitch, SPLIT_TILE.k)), Type("int32"))
         arguments = (
             KernelView(source.pointer, (source.down(rows), source.along_row())),
             KernelView(halves.pointer, (halves.down(rows), chunks)),
-            KernelView(facts, (ViewAxis((Mode(1),), narrow(rows), masked=True),)),
+            KernelView(row_stats, (ViewAxis((Mode(1),), narrow(rows), masked=True),)),
             wide(rows),
             scan,
             CHUNK,
@@ -292,7 +292,7 @@ class ProductLaunches:
         by_batch = ViewAxis((Mode(narrow(source.rows)),), 0, masked=False)
         by_row = ViewAxis((Mode(1, narrow(source.rows)),), 0, masked=False, clamped=True)
         view = halves.view(True, transposed, chunks._replace(size=0, masked=False))
-        return SplitOperand(view, CHUNK, KernelView(facts, (by_batch, by_row)), wide(rows))
+        return SplitOperand(view, CHUNK, KernelView(row_stats, (by_batch, by_row)), wide(rows))
 
     def output(self, target: ScalarTensor) -> TileOutput:
         layout, order = self.layout, self.builder.order
@@ -452,7 +452,8 @@ class _Estimates:
         passes = PLANES_PASS_SLOWDOWN * target.memory_seconds(_SPLIT_PASSES * scanned)
         seconds = packing + launches * target.launch_seconds + passes
         seconds += GENERIC_SLOWDOWN * model.tile_seconds(PLANES._replace(tile=tile), 1)
-        words = rows * (round_up(model.k, CHUNK) + FACTS) + model.blocks(tile) + 1  # the last two are flags
+        # The last two are flags.
+        words = rows * (round_up(model.k, CHUNK) + ROW_STATS) + model.blocks(tile) + 1
         yield from self.stored(
             seconds, self.choice._replace(kernel="planes", tile=tile), words * itemsize("int32")
         )

@@ -12,7 +12,7 @@ from ..choice import Choice, Excluded, KernelVerdict, LoweringContext, Tile, Tim
 from ..gpu import SECTOR_BYTES, WARP, Gpu
 from ..launch import Launch, Pointer, RuntimeInt, Type
 from ..modes import PAIR, SPLIT, Order, ScalarTensor
-from ..reduce.family import CHAIN, SumOfProducts, splits_for, sum_of
+from ..reduce.family import SUM_BLOCK, SumOfProducts, splits_for, sum_of
 from ..transpose.family import is_copy
 from ..views import scalar_type
 from .arguments import (
@@ -58,7 +58,7 @@ class GenericSumTiling(NamedTuple):
     split_pitch: RuntimeInt  # scalars from one split's results to the next's
     rows: int = _ROWS
     lanes: int = WARP
-    chain: int = CHAIN
+    chain: int = SUM_BLOCK
 
 
 class GenericArithmetic(NamedTuple):
@@ -111,7 +111,10 @@ def lower(builder: LaunchBuilder, contraction: Contraction, choice: Choice, gpu:
 
 
 def add_sum(builder: LaunchBuilder, work: SumOfProducts, tile: Tile | None = None, splits: int = 1) -> None:
-    """Add one launch. By default, a warp runs across the terms only if they outnumber the outputs."""
+    """Add a launch of the generic sum of products.
+
+    By default, a warp runs across the terms only if they outnumber the outputs.
+    """
     tile = tile or (ACROSS if builder.size(work.terms) > builder.size(work.outputs) else ALONG)
     working, largest = working_dtype(work.compute), work.largest(builder)
     leader = max(work.target, largest, key=builder.bytes_of)

@@ -154,7 +154,7 @@ _LEAST_SCATTERED_TERMS = 64  # a shorter sum cannot pay for stores that each tak
 _LEAST_PACKED_WORK = 1 << 24  # terms in all: fewer take less time than one more launch
 _LEAST_REREADS = 128  # of an operand that is packed only to widen its loads
 
-CHAIN = 128  # additions in a row before a float32 partial sum moves to the accumulator
+SUM_BLOCK = 128  # additions in a row before a float32 partial sum moves to the accumulator
 
 
 def choices(context: LoweringContext) -> list[KernelVerdict]:
@@ -200,7 +200,7 @@ def patch_of(tile: Tile) -> tuple[int, int]:
 
 
 def has_chains(builder: LaunchBuilder, work: MapReduceWork) -> bool:
-    return work.loses_late_terms and builder.size(work.terms) > 2 * CHAIN
+    return work.loses_late_terms and builder.size(work.terms) > 2 * SUM_BLOCK
 
 
 def _side_of(area: int) -> int:
@@ -210,7 +210,7 @@ def _side_of(area: int) -> int:
 
 def _fits(builder: LaunchBuilder, work: MapReduceWork, sides: Sides, area: int) -> bool:
     """Return whether a thread has the registers for a patch of this area, and its code stays short."""
-    registers = area * work.total_registers * (2 if has_chains(builder, work) else 1)
+    registers = area * work.accumulator_registers * (2 if has_chains(builder, work) else 1)
     for operand in work.operands:
         numbers = (1, _side_of(area), area)[has_any(operand, sides.rows) + has_any(operand, sides.columns)]
         copies = 2 if has_any(operand, list(work.terms)) else 1  # the next term's are on their way
@@ -344,7 +344,7 @@ def _launch(builder: LaunchBuilder, work: MapReduceWork, sides: Sides, choice: C
         terms=variable(size_of(terms)),
         share=variable(share),
         unrolled=2 if dealt[0].patch * dealt[1].patch * work.term_length <= _MOST_UNROLLED_LENGTH else 1,
-        chain=CHAIN if has_chains(builder, work) else None,
+        chain=SUM_BLOCK if has_chains(builder, work) else None,
         index_type=builder.index_type(tensors, [batch, rows, columns, terms]),
     )
     arguments = (

@@ -14,7 +14,7 @@ from ..gpu import WARP, Gpu
 from ..launch import KernelView, Launch, RuntimeInt, Type, variable
 from ..modes import PAIR, SPLIT, Digit, Order, ScalarTensor, interleave, modes_of, scalars, size_of
 from ..reduce import family as reduce
-from ..reduce.family import CHAIN, SumOfProducts, in_numbers, order_of_outputs
+from ..reduce.family import SUM_BLOCK, SumOfProducts, in_numbers, order_of_outputs
 from ..views import numbers_view, scalar_type
 from .code import Code, bits_of
 from .translate import OperandType, factors_of, held_as, translate
@@ -64,7 +64,7 @@ class MapReduceWork(NamedTuple):
         return real(self.expr.dtype) == "float32" and self.expr.reduction in ("sum", "logsumexp")
 
     @property
-    def total_registers(self) -> int:
+    def accumulator_registers(self) -> int:
         """The registers that one output's accumulator takes."""
         return registers_of(self.expr.dtype) * (2 if self.expr.reduction == "logsumexp" else 1)
 
@@ -201,7 +201,7 @@ def as_sum(work: MapReduceWork) -> SumOfProducts:
 def reducing_tile(builder: LaunchBuilder, work: MapReduceWork, gpu: Gpu) -> Tile:
     """Return the tile of `multiply_sum`, made smaller for many operands or a long code."""
     tile = reduce.default_tile(builder, as_sum(work), gpu)
-    registers = work.total_registers + sum(registers_of(dtype) for dtype, _ in work.sources)
+    registers = work.accumulator_registers + sum(registers_of(dtype) for dtype, _ in work.sources)
     area = _THREADS * _elements(_MOST_REDUCED_ELEMENTS, registers, work.term_length)
     terms_are_fast = as_sum(work).terms_are_fast(builder)
     fast, slow = (tile.k, tile.m) if terms_are_fast else (tile.m, tile.k)
@@ -301,14 +301,14 @@ def _launch_reduction(
         return numbers_view(tensor, [outputs, [Digit(SPLIT, splits)]], unmasked=[1])
 
     steps = ceil_div(size_of(terms), tile.k)
-    several_chains = steps > 2 * CHAIN * splits  # in each block
+    several_chains = steps > 2 * SUM_BLOCK * splits  # in each block
     tiling = ReductionTiling(
         outputs=tile.m,
         terms=tile.k,
         terms_axis=int(terms_are_fast),
         all_terms=variable(size_of(terms)),
         steps=variable(steps),
-        chain=CHAIN if work.loses_late_terms and several_chains else None,
+        chain=SUM_BLOCK if work.loses_late_terms and several_chains else None,
         index_type=builder.index_type(work.tensors, [outputs, terms]),
     )
     arguments = (

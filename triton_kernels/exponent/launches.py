@@ -128,7 +128,7 @@ class Elements(NamedTuple):
     missing_bias: int = 0  # a trailer's exponent has none
 
 
-class PassShape(NamedTuple):
+class ScanShape(NamedTuple):
     halves: int  # scalars in a number
     accumulates: bool
     tile: int = _PASS_TILE
@@ -136,10 +136,10 @@ class PassShape(NamedTuple):
     log10_2: float = LOG10_2
 
 
-def schedule_pass(work: ScanStep, gpu: Gpu) -> LaunchList:
+def scan_launches(work: ScanStep, gpu: Gpu) -> LaunchList:
     halves = 2 if is_complex(unscaled(work.source)) else 1
     last = 2 if work.accumulates or work.action == DIVIDE else 1  # the target's slot
-    count, shape = wide(work.elements), PassShape(halves, work.accumulates)
+    count, shape = wide(work.elements), ScanShape(halves, work.accumulates)
     before = LaunchList((), ())
     arguments: tuple[object, ...]
     if work.action == DECIMAL:
@@ -177,7 +177,10 @@ _SMALL_WARPS = 8
 
 
 class SmallProductShape(NamedTuple):
-    """The block's one tile. A 3 x 5 matrix times a vector has 8 `terms`, and so room for 256 `outputs`."""
+    """The tile of a scaled product that fits one thread block.
+
+    A 3 x 5 matrix times a vector has 8 `terms`, and so room for 256 `outputs`.
+    """
 
     outputs: int
     terms: int
@@ -186,7 +189,7 @@ class SmallProductShape(NamedTuple):
     index_type: Type  # a few elements of a large array may lie far apart
 
 
-def schedule_small(step: ScaledProduct) -> LaunchList | None:
+def small_launches(step: ScaledProduct) -> LaunchList | None:
     """Return a small scaled product as one launch, or None if it does not fit one tile.
 
     Launches are all that a network of tiny tensors costs.

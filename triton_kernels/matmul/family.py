@@ -46,7 +46,7 @@ from .costs import (
     within_registers,
     within_shared_memory,
 )
-from .launches import FACTS, packed_pitch
+from .launches import ROW_STATS, packed_pitch
 from .layout import COLUMNS, ROWS, ProductOrders, access, orders_for, packs_along_free
 from .tma import tma_fits
 
@@ -310,9 +310,8 @@ class MatmulModel:
                 yield Timed(seconds + self.layout_seconds(seconds, laid), laid)
 
     def is_possible(self, choice: Choice) -> bool:
-        if (
-            choice.transposes_output and choice.splits > 1
-        ):  # adding up the splits writes the output anew as it is
+        # Adding up the splits writes the output anew as it is.
+        if choice.transposes_output and choice.splits > 1:
             return False
         if self.spills(choice.tile, choice.method, choice.pack[COLUMNS]):
             return False
@@ -403,8 +402,8 @@ class MatmulModel:
         passes = PLANES_PASS_SLOWDOWN * self.target.memory_seconds(2 * sum(self.operand_bytes) + sum(packed))
         splitting = PLANES_LAUNCHES * self.target.launch_seconds + passes
         seconds = splitting + self.target.overlapped(arithmetic, self.memory_seconds)
-        facts, flags = FACTS * self.batch * (self.m + self.n), self.blocks(tile)
-        guard_bytes = (facts + flags) * itemsize("int32")
+        row_stats, flags = ROW_STATS * self.batch * (self.m + self.n), self.blocks(tile)
+        guard_bytes = (row_stats + flags) * itemsize("int32")
         needed = sum(packed) + guard_bytes
         if needed > self.scratch:
             yield Excluded(

@@ -158,7 +158,7 @@ def _block_row(signs: int, row: int) -> PairRewrite:
     )
 
 
-FACTS = 4  # int32s that the scan stores for each row; `planes_kernel.scan_rows` lists them
+ROW_STATS = 4  # int32s that the scan stores for each row; `planes_kernel.scan_rows` lists them
 
 # The tile. None of this is measured.
 _SCAN_WARPS = 8
@@ -169,7 +169,10 @@ _LONG_ROW = 1024
 
 
 class Scan(NamedTuple):
-    """The kernel's tile. Contiguous rows of 4096 terms are scanned 4 at a time, in 4 steps of 1024 terms."""
+    """The tile of the kernel that scans each row before split-FP16.
+
+    Contiguous rows of 4096 terms are scanned 4 at a time, in 4 steps of 1024 terms.
+    """
 
     rows: int  # in a block
     terms: int  # of each row, in one step
@@ -185,7 +188,7 @@ def scan_rows(builder: LaunchBuilder, side: Side, batch: Order, summed: Order) -
     rows = builder.order(source.fastest_first(side.stored_modes([*side.free, *modes_of(batch)])))
     terms = builder.order(source.fastest_first(modes_of(summed)))
     # The facts lie one array after another, so that a later one is aligned to its elements and no more.
-    facts = builder.dense("int32", modes_of(rows), copies=FACTS)._replace(alignment=itemsize("int32"))
+    row_stats = builder.dense("int32", modes_of(rows), copies=ROW_STATS)._replace(alignment=itemsize("int32"))
 
     by_speed = source.fastest_first(modes_of([*rows, *terms]))
     fastest = next(mode for mode in by_speed if mode not in (PAIR, PAIR_OUT))
@@ -202,11 +205,11 @@ def scan_rows(builder: LaunchBuilder, side: Side, batch: Order, summed: Order) -
 
     steps = variable(ceil_div(length, width))
     scan = Scan(height, width, int(along_terms), steps, builder.index_type([source], [rows, terms]))
-    arguments = (view(source, orders, unmasked), view(facts, [rows]), variable(size_of(rows)), scan)
+    arguments = (view(source, orders, unmasked), view(row_stats, [rows]), variable(size_of(rows)), scan)
     grid = ceil_div(size_of(rows), height), 1
     name = f"scan_rows_{height}x{width}"
     builder.add(Launch("matmul.planes_kernel.scan_rows", name, grid, arguments, _SCAN_WARPS))
-    return facts
+    return row_stats
 
 
 _REDO_DEPTH = 32  # its operands may be loaded element by element, and a deeper tile's addresses spill
@@ -384,13 +387,13 @@ class MatmulLaunches:
     def planes(self, i: int) -> SplitOperand:
         """Add the launches that scan an operand and split it into float16 planes, and return those."""
         free, k, batch = self.free[i], self.orders.k, self.orders.batch
-        facts = scan_rows(self.builder, self.sides[i], batch, k)
-        packed = pack(self.builder, self.sides[i], k, [*free, *batch], "float16", self.gpu, facts)
+        row_stats = scan_rows(self.builder, self.sides[i], batch, k)
+        packed = pack(self.builder, self.sides[i], k, [*free, *batch], "float16", self.gpu, row_stats)
         return SplitOperand(
             halves=self.matrix(packed.tensor, i, free, packed.row),
             pitch=variable(packed.plane_pitch, multiple=ALIGNMENT // itemsize("float16")),
-            rows=view(facts, [batch, free], unmasked=[_BATCH_AXIS], clamped=[1]),
-            rows_pitch=variable(self.builder.size(facts.strides)),
+            rows=view(row_stats, [batch, free], unmasked=[_BATCH_AXIS], clamped=[1]),
+            rows_pitch=variable(self.builder.size(row_stats.strides)),
         )
 
     def output(self, target: ScalarTensor, reordered: bool = True, copies: Order = ()) -> TileOutput:

@@ -55,7 +55,10 @@ class WarpsTiling(NamedTuple):
 
 
 def choices(contraction: Contraction, gpu: Gpu) -> list[KernelVerdict]:
-    """Estimate its one tile. Real numbers gain nothing here, since `lanes` then waits only for its loads."""
+    """Return the `warps` kernel's timed choice, or why it cannot run this step.
+
+    Real numbers gain nothing here, since `lanes` then waits only for its loads.
+    """
     is_complex64 = [x.dtype for x in contraction.tensors] == [_DTYPE] * 3 and contraction.compute == "float32"
     if not (is_complex64 and batch_is_fastest(contraction)):
         return [

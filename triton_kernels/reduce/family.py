@@ -192,7 +192,7 @@ def _along_outputs(outputs: int, terms: int, area: int, gpu: Gpu) -> tuple[int, 
     return m, min(area // m, deepest)
 
 
-CHAIN = 64  # additions in a row before a float32 partial sum moves to the accumulator; not measured
+SUM_BLOCK = 64  # additions in a row before a float32 partial sum moves to the accumulator; not measured
 # Two tensors' fastest modes are mixed only in a tile with room for a run of each, and only if the smaller
 # tensor is a fair part of the traffic. Not measured.
 _LEAST_MIXED_OUTPUTS = 64
@@ -299,14 +299,14 @@ def _launch(
         tensors.append(work.addend)
     steps = ceil_div(size_of(terms), tile.k)
     no_loop = size_of(terms) <= min(SHORT_SUM, tile.k)
-    several_chains = steps > 2 * CHAIN * splits  # in each block
+    several_chains = steps > 2 * SUM_BLOCK * splits  # in each block
     tiling = SumTiling(
         outputs=tile.m,
         terms=tile.k,
         terms_axis=int(work.terms_are_fast(builder)),
         tiles=RuntimeInt(tiles, "u32", 1) if batch else None,
         steps=steps if no_loop else variable(steps),
-        chain=CHAIN if wide == "float32" and several_chains else None,
+        chain=SUM_BLOCK if wide == "float32" and several_chains else None,
         is_split=splits > 1,
         index_type=builder.index_type(tensors, [all_outputs, terms]),
     )

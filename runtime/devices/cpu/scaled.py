@@ -126,7 +126,7 @@ _int64_at = c_int64.from_address
 
 def scaled_callable(step: ScaledStep, prepare: Callable[[Contraction], KernelCallable]) -> KernelCallable:
     """Return the callable of a scaled step. `prepare` makes the callable of a plain contraction."""
-    return pass_callable(step) if isinstance(step, ScanStep) else _ScaledProductRunner(step, prepare).run
+    return scan_callable(step) if isinstance(step, ScanStep) else _ScaledProductRunner(step, prepare).run
 
 
 class _ScaledProductRunner:
@@ -238,7 +238,7 @@ def _inputs_to_measure(step: ScaledProduct) -> list[int]:
 _CHUNK = 1 << 15  # elements at a time, so that they stay in the cache between NumPy calls
 
 
-def pass_callable(work: ScanStep) -> KernelCallable:
+def scan_callable(work: ScanStep) -> KernelCallable:
     makers: dict[str, Callable[[ScanStep], KernelCallable]] = {
         ADD: _add,
         LARGEST: _largest,

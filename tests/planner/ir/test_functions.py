@@ -15,7 +15,7 @@ from triton_einsum.runtime.devices.cpu.map_reduce import evaluator
 from triton_einsum.runtime.devices.interpret import InterpretDevice
 from triton_einsum.triton_kernels.elementwise.translate import translate
 
-from ...kernels.rule_steps import Job, run_step
+from ...kernels.map_reduce_steps import Job, run_step
 
 ROWS = list(FUNCTIONS.values())
 PUBLIC = [row for row in ROWS if not row.is_internal]

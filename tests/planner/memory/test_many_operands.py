@@ -7,7 +7,7 @@ import opt_einsum
 import pytest
 
 from triton_einsum.planner import saved
-from triton_einsum.planner.einsum_plan import TooLarge, cheapest_order, plan_einsum
+from triton_einsum.planner.einsum_plan import TooLarge, cheapest_tree, plan_einsum
 from triton_einsum.planner.ir.build import einsum_graph
 from triton_einsum.planner.options import Options
 from triton_einsum.planner.plan import make_plan
@@ -23,7 +23,7 @@ from ..networks import binary, grid, named, random_terms, spelled
 def test_an_order_that_is_searched_with_its_slices_beats_the_cheapest_in_slices():
     bound, options = named("circuit_42q_depth16", "complex64"), Options("flops", "low", memory_limit=32 << 20)
     together = plan_einsum(bound, options)
-    apart = plan_einsum(bound, options._replace(path=to_path(cheapest_order(bound, options).pairs)))
+    apart = plan_einsum(bound, options._replace(path=to_path(cheapest_tree(bound, options).pairs)))
     assert together.peak_bytes <= options.memory_limit
     assert 2 * total_flops(together) < total_flops(apart)
 

@@ -57,7 +57,7 @@ def followed(data, job, **keywords):
 def test_the_same_plans_come_back_with_no_search(name, limit, monkeypatch):
     data, plans = saved(*JOBS[name], limit=limit)
     monkeypatch.delattr(products._ProductBuilder, "cheapest_splits")
-    for function in ("find_order", "_fit"):
+    for function in ("find_tree", "_fit"):
         monkeypatch.delattr(einsum_plan, function)
     again, loaded = followed(data, bound(*JOBS[name]))
     assert json.dumps(again) == json.dumps(data)

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from triton_einsum.planner.einsum_plan import cheapest_order
+from triton_einsum.planner.einsum_plan import cheapest_tree
 from triton_einsum.planner.ir.build import RESULT, Arguments
 from triton_einsum.planner.options import Options
 from triton_einsum.planner.transforms.pairwise import pairwise_graph
@@ -24,7 +24,7 @@ def test_one_best_term_among_many_ties(monkeypatch, semiring):
         equation, arrays = random_semiring_einsum(rng, semiring, dtype, scalar=True)
         sources = Arguments(tuple(arrays)).map(MemoryArray)
         network = graph_of(equation, False, sources.map(lambda x: x.operand), dtype, semiring).network
-        graph = pairwise_graph(network, cheapest_order(network, options))
+        graph = pairwise_graph(network, cheapest_tree(network, options))
         with Workspace() as workspace, open_engine(options) as engine:
             files = {name: workspace.stage_file(0, graph.arrays()[name]) for name in graph.outputs}
             prepare(graph, options, engine).run(sources.by_name(), files)

@@ -63,7 +63,7 @@ class BlockLoop(NamedTuple):
     order: Sequence[int]  # the modes, fastest first
     shifts: Sequence[Sequence[int]]  # `shifts_of` each tensor
 
-    def kernel_fn(
+    def as_callable(
         self, actions: Sequence[BlockAction], workspace_bytes: int, most_threads: int
     ) -> KernelCallable:
         """Return a callable that runs the actions on every block. Each thread has its own workspace."""

@@ -63,7 +63,7 @@ def copy_callable(step: Contraction, most_threads: int) -> KernelCallable:
         return _in_cache(step._replace(extents=extents).merged())
 
     walk = BlockLoop(step.extents, block, range(len(block)), [shifts_of(block, x) for x in step.tensors])
-    return walk.kernel_fn([BlockAction(prepare)], 0, most_threads)
+    return walk.as_callable([BlockAction(prepare)], 0, most_threads)
 
 
 def element_nanoseconds(extents: Block, source: Strided, target: Strided, modes: Sequence[int]) -> float:

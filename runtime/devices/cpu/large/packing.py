@@ -40,9 +40,8 @@ class BlockingScheme(NamedTuple):
     order: Sequence[int]  # the loop order of the modes, innermost first
     buffers: dict[int, PackBuffer]  # by operand, or `OUTPUT`. Other tensors are used in place
     factors: dict[int, list[int]]  # by operand, or `OUTPUT`: the fused factors that multiply its block
-    multiply: Callable[
-        [Contraction], KernelCallable
-    ]  # makes the callable for one block of the other operands
+    # Makes the callable for one block of the other operands.
+    multiply: Callable[[Contraction], KernelCallable]
     partial_dtype: str  # the dtype of each block's partial sums, if a summed mode is cut
     walkers: int  # the most threads that share the blocks
     copiers: int  # the most that share one copy
@@ -138,7 +137,7 @@ def _walked(step: Contraction, scheme: BlockingScheme, output_shifts: list[int])
         actions.append(BlockAction(store))
     shifts = [*(shifts_of(scheme.block, x) for x in tensors[:OUTPUT]), output_shifts]
     walk = BlockLoop(step.extents, scheme.block, scheme.order, shifts)
-    return walk.kernel_fn(actions, workspace_bytes, scheme.walkers)
+    return walk.as_callable(actions, workspace_bytes, scheme.walkers)
 
 
 def _at(kernel_fn: Callable[[Sequence[int]], object], places: Sequence[Place]) -> KernelCallable:

@@ -14,7 +14,7 @@ from .tree import Pairs, Tree
 EXACT_OPERANDS = 8  # about 3,000 splits to try, and each further operand triples them
 
 
-def find_order(problem: Problem, effort: str, seed: int) -> Tree:
+def find_tree(problem: Problem, effort: str, seed: int) -> Tree:
     """Return the best contraction tree that this effort finds. Equal arguments give equal trees."""
     if len(problem.leaves) <= EXACT_OPERANDS:
         return exact(problem)

@@ -8,8 +8,8 @@ import pytest
 from triton_einsum.planner.ir.expr import SEMIRINGS, product_expr
 from triton_einsum.triton_kernels.choice import Choice, Tile
 
-from ..kernels.random_rules import random_choice, random_job
-from ..kernels.rule_steps import Job, assert_job, expr_of, run_step
+from ..kernels.map_reduce_steps import Job, assert_job, expr_of, run_step
+from ..kernels.random_exprs import random_choice, random_job
 from ..support import assert_einsum, sample, samples
 from .machine import REAL_GPU
 

@@ -9,7 +9,7 @@ from triton_einsum.planner.promotion import promote
 from triton_einsum.triton_kernels.lowering import candidates
 
 from ..support import sample
-from .rule_steps import Job
+from .map_reduce_steps import Job
 
 _FAMILIES = [
     ["bool"],

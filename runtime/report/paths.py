@@ -15,7 +15,7 @@ _RUNNERS_UP = 3  # a matter of taste
 Nested = int | frozenset["Nested"]  # a contraction tree: an operand, or an unordered pair of trees
 
 
-def compare_orders(plan: EinsumPlan, options: Options) -> dict[str, Any] | None:
+def compare_paths(plan: EinsumPlan, options: Options) -> dict[str, Any] | None:
     """Rank every contraction tree by the search's own cost. Returns None if there is one, or too many."""
     network = plan.network
     count = len(network.operands)
@@ -24,7 +24,7 @@ def compare_orders(plan: EinsumPlan, options: Options) -> dict[str, Any] | None:
     problem = Problem.of(network, options.minimize)
     chosen = Tree(problem, plan.tree.pairs)
     chosen_order = _nested(chosen, chosen.root)
-    others = [Tree(problem, _pairs(x, count)) for x in _orders(count) if x != chosen_order]
+    others = [Tree(problem, _pairs(x, count)) for x in _all_paths(count) if x != chosen_order]
     others.sort(key=lambda tree: (_score(tree), tree.pairs))
     return {
         "minimize": options.minimize,
@@ -48,31 +48,31 @@ def _score(tree: Tree) -> Score:
     return tree.score()
 
 
-def _orders(count: int) -> list[Nested]:
+def _all_paths(count: int) -> list[Nested]:
     """Return every contraction tree of this many operands."""
     orders: list[Nested] = [0]
     for operand in range(1, count):
-        orders = [grown for order in orders for grown in _with_operand(order, operand)]
+        orders = [grown for path in orders for grown in _with_operand(path, operand)]
     return orders
 
 
-def _with_operand(order: Nested, operand: int) -> Iterator[Nested]:
+def _with_operand(path: Nested, operand: int) -> Iterator[Nested]:
     """Yield each tree that pairs one more operand with a node of this tree."""
-    yield frozenset((order, operand))
-    if isinstance(order, frozenset):
-        for child in order:
-            yield from (order - {child} | {grown} for grown in _with_operand(child, operand))
+    yield frozenset((path, operand))
+    if isinstance(path, frozenset):
+        for child in path:
+            yield from (path - {child} | {grown} for grown in _with_operand(child, operand))
 
 
 def _nested(tree: Tree, node: int) -> Nested:
     return node if tree.is_leaf(node) else frozenset(_nested(tree, x) for x in tree.children(node))
 
 
-def _first_operand(order: Nested) -> int:
-    return order if isinstance(order, int) else min(map(_first_operand, order))
+def _first_operand(path: Nested) -> int:
+    return path if isinstance(path, int) else min(map(_first_operand, path))
 
 
-def _pairs(order: Nested, count: int) -> Pairs:
+def _pairs(path: Nested, count: int) -> Pairs:
     """Return a tree as the pairs of nodes to contract, in order."""
     pairs: Pairs = []
 
@@ -83,5 +83,5 @@ def _pairs(order: Nested, count: int) -> Pairs:
         pairs.append((a, b))
         return count + len(pairs) - 1
 
-    node_of(order)
+    node_of(path)
     return pairs

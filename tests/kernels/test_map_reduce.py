@@ -18,8 +18,8 @@ from triton_einsum.triton_kernels.launch import Type
 from triton_einsum.triton_kernels.lowering import candidates, choose, launches_for
 
 from ..support import sample
-from .random_rules import random_choice, random_job
-from .rule_steps import Job, assert_job, expr_of, run_step
+from .map_reduce_steps import Job, assert_job, expr_of, run_step
+from .random_exprs import random_choice, random_job
 from .sass import Listing
 
 SQUARE = dict.fromkeys("ijk", 4096)
