@@ -1,11 +1,14 @@
 """The record of what a user asked for, as it was typed. Importing this does not load NumPy."""
 
+import re
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import click
 
+from ..planner.errors import EinsumError
 from ..planner.language.equation import MAX_LENGTH
+from ..planner.text import shorten
 from ..runtime.reading import read_text
 from .options import TableCommand, warn_of_repeat
 
@@ -32,10 +35,10 @@ class Request(NamedTuple):
     source: str = ""  # the file that the text came from, if any
     dtype: str | None = None  # to compute in, and of a bare shape that names none
     out_dtype: str | None = None  # to which each output is rounded, once
+    sizes: Sequence[tuple[str, int]] = ()  # of labels or indices, where the shapes do not tell them
 
     # An equation's.
     words: bool = False  # whether labels are words instead of letters
-    sizes: Sequence[tuple[str, int]] = ()  # of labels, where the shapes do not tell how a group splits
     conj: Sequence[int] = ()  # the operands to conjugate, counted from 0
     scale: complex | None = None  # multiplies the einsum, and not what is added to it
     add: Sequence[str] = ()  # inputs that are added to the result
@@ -60,14 +63,30 @@ class Request(NamedTuple):
     verbose: bool = False
 
 
-def split_name(text: str) -> tuple[str | None, str]:
+def sizes_in(request: Request) -> dict[str, int]:
+    sizes: dict[str, int] = {}
+    for label, size in request.sizes:
+        if sizes.setdefault(label, size) != size:
+            raise EinsumError(f"label {shorten(label)!r} is given sizes {sizes[label]} and {size}; keep one")
+    return sizes
+
+
+def is_name(text: str, program: str) -> bool:
+    """Return whether a text can name a variable. One with dots must start as a dotted name of the program."""
+    first, *others = text.split(".")
+    if not (first.isidentifier() and all(x.isidentifier() or x.isdecimal() for x in others)):
+        return False
+    return not others or bool(re.search(rf"(?<![\w.]){first}\s*(\.|\[[^\],]*\]\s*[.[])", program))
+
+
+def split_name(text: str, program: str = "") -> tuple[str | None, str]:
     """Split the `NAME=` from a program's input or output, if it has one.
 
     >>> split_name("y=out.npy"), split_name("./y=out.npy")
     (('y', 'out.npy'), (None, './y=out.npy'))
     """
     name, equals, rest = text.partition("=")
-    return (name, rest) if equals and name.isidentifier() else (None, text)
+    return (name, rest) if equals and is_name(name, program) else (None, text)
 
 
 def request_from(
@@ -94,7 +113,7 @@ def request_from(
     if given.get("output") is not None:
         request = request._replace(outputs=[given["output"]])
     if is_program:
-        named = [(x, "") if x.isidentifier() and not writes else split_name(x) for x in request.outputs]
+        named = [(x, "") if is_name(x, text) and not writes else split_name(x, text) for x in request.outputs]
         request = request._replace(output_names=[x for x, _ in named], outputs=[x for _, x in named])
     # With a single --add, --add-scale takes one value, and so keeps the last like any such option.
     if len(request.add) == 1 and len(request.add_scale) > 1:

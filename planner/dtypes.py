@@ -33,7 +33,10 @@ SCALED = {
     "scaled complex64": DType("V", 12, "fp32"),
     "scaled complex128": DType("V", 24, "fp64"),
 }
-_ALL = DTYPES | SCALED
+# The type of a counter, which is an array that is never stored: each element's value is its own address.
+# So slices, chunks and merged modes move through a counter just as they do through any other operand.
+COUNTER = "counter"
+_ALL = DTYPES | SCALED | {COUNTER: DType("V", 1, "u8")}
 
 
 def scaled(dtype: str) -> str:

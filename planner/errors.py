@@ -9,6 +9,10 @@ class PastRange(EinsumError):
     """A number is well formed, but would overflow a float or underflow to 0."""
 
 
+class OutOfRange(EinsumError, IndexError):
+    """A computed subscript of a program is negative, or past the end of its axis."""
+
+
 class NotConverged(ArithmeticError):
     """A program's stop condition is still false after the last iteration, or a side of it is NaN."""
 

@@ -62,10 +62,10 @@ class GraphPlan(NamedTuple):
     graph: Graph
     parts: tuple[PlannedNode, ...]  # in the order in which they run
     memory_limit: int | None  # bytes; kernels get what the tensors leave as scratch
-    activations: Mapping[
-        str, "SavedActivations"
-    ]  # the intermediates that each einsum saves for the backward pass
+    # The intermediates that each einsum saves for the backward pass.
+    activations: Mapping[str, "SavedActivations"]
     kept: frozenset[str] = frozenset()  # the values that stay on the device between stages
+    fused_within: int | None = None  # the memory limit that chose which gathers to fuse, and sorts to share
 
     @property
     def stages(self) -> tuple[PlacedStage, ...]:
@@ -112,9 +112,12 @@ def _placed_stages(part: PlannedNode, limit: int | None) -> Iterator[PlacedStage
 
 def make_plan(graph: Graph, options: Options, in_files: bool = False) -> GraphPlan:
     """Plan a graph. With `in_files`, no value stays on the device, as checkpoints and clusters need."""
-    graph = graph.with_path(options.path)
+    return _plan(graph.with_path(options.path), options, in_files)._replace(fused_within=options.memory_limit)
+
+
+def _plan(graph: Graph, options: Options, in_files: bool) -> GraphPlan:
     activations = _activations(graph, options)
-    nodes = lower(graph, activations)
+    nodes = lower(graph, activations, options.memory_limit)
     # Where memory is short, first keep nothing on the device, and then save no intermediate for a gradient.
     if len(nodes) > 1 and not in_files:
         with suppress(TooLarge):
@@ -125,18 +128,24 @@ def make_plan(graph: Graph, options: Options, in_files: bool = False) -> GraphPl
     if activations != required:
         with suppress(TooLarge):
             return GraphPlan(graph, _parts(nodes, options), options.memory_limit, activations)
-        nodes = lower(graph, required)
+        nodes = lower(graph, required, options.memory_limit)
     return GraphPlan(graph, _parts(nodes, options), options.memory_limit, required)
 
 
-def lower(graph: Graph, activations: Mapping[str, "SavedActivations"]) -> tuple[Node, ...]:
+def lower(graph: Graph, activations: Mapping[str, "SavedActivations"], limit: int | None) -> tuple[Node, ...]:
     """Return the nodes to run, in order: those that the outputs need, with any backward pass."""
-    if not graph.gradients:
-        return needed_nodes(graph.nodes, graph.outputs)
-    from .transforms.autodiff import with_backward_pass  # few jobs have gradients
-    from .transforms.decompose import decomposed
+    nodes = graph.nodes
+    if graph.gradients:
+        from .transforms.autodiff import with_backward_pass  # few jobs have gradients
+        from .transforms.decompose import decomposed
 
-    return needed_nodes(with_backward_pass(decomposed(graph, activations)), graph.outputs)
+        nodes = with_backward_pass(decomposed(graph, activations))
+    nodes = needed_nodes(nodes, graph.outputs)
+    if not any(x.op.own_labels for x in nodes):
+        return nodes
+    from .transforms.indexing import with_fused_indexing
+
+    return with_fused_indexing(nodes, graph.outputs, limit)
 
 
 def _activations(graph: Graph, options: Options) -> dict[str, "SavedActivations"]:
@@ -200,7 +209,8 @@ def _counted_twice(part: PlannedNode, kept_bytes: Mapping[str, int]) -> int:
     if part.plan.slices > 1 or len(part.plan.stages[0].stage.order) > 1 or part.node.op.is_empty:
         return 0
     names = [*part.node.reads, part.node.name, *filter(None, [part.overwrites])]
-    return sum(kept_bytes.get(name, 0) for name in names)
+    in_part = {name for name, x in zip(part.node.reads, part.node.op.operands) if x.window}
+    return sum(kept_bytes.get(name, 0) for name in names if name not in in_part)
 
 
 def _parts(nodes: Sequence[Node], options: Options) -> tuple[PlannedNode, ...]:

@@ -52,6 +52,27 @@ class Range(NamedTuple):
     def summed(self, terms: int) -> "Range":
         return self.times(Range.only(terms))
 
+    def floor_divided(self, divisor: "Range") -> "Range":
+        if divisor.lowest < 0:
+            return Range(-self.magnitude, self.magnitude)
+        least = max(1.0, divisor.lowest)
+        return Range(
+            min(0.0, self.lowest / least - 1) if self.lowest < 0 else 0.0, max(0.0, self.highest / least)
+        )
+
+    def remainder(self, divisor: "Range") -> "Range":
+        """Return the range of a remainder, which has the divisor's sign."""
+        return Range(min(0.0, divisor.lowest + 1), max(0.0, divisor.highest - 1))
+
+    def bitwise(self, other: "Range") -> "Range":
+        """Return a range for `&` and `|`, which set no bit above their arguments' highest."""
+        largest = max(self.highest, other.highest, -1 - self.lowest, -1 - other.lowest, 0.0)
+        power = 2.0 ** int(largest).bit_length() if largest < 2.0**64 else inf
+        return Range(-power if min(self.lowest, other.lowest) < 0 else 0.0, power - 1)
+
+    def union(self, other: "Range") -> "Range":
+        return Range(min(self.lowest, other.lowest), max(self.highest, other.highest))
+
     def power(self, exponent: "Range") -> "Range":
         try:
             highest = max(1.0, self.magnitude) ** max(0.0, exponent.highest)

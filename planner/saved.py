@@ -6,6 +6,7 @@
     memory_limit               bytes, or null
     gradients                  the position of each input whose gradient is computed
     cuts                       by node, the `path` and the `nodes` of it that the backward pass saves
+    fused_within               for a graph with gathers or scatters, the limit under which they were fused
     kept                       the values that stay on the device between nodes
     path, stages               the decisions, if one node is all that runs and it is no gradient
     einsums                    otherwise, for each node: equation, operands, dtype, reads, path and stages
@@ -52,7 +53,9 @@ def to_json(plan: GraphPlan) -> dict[str, Any]:
         "cuts": {name: {"path": to_path(x.pairs), "nodes": x.nodes} for name, x in plan.activations.items()},
         "kept": sorted(plan.kept),
     }
-    if len(plan.parts) == 1 and not plan.graph.gradients:
+    if any(x.node.op.own_labels for x in plan.parts):
+        saved["fused_within"] = plan.fused_within
+    if len(plan.parts) == 1 and plan.parts[0].node.op == first and not plan.graph.gradients:
         return saved | _decisions(plan.parts[0].plan)
     einsums = [_signature(x.node.op) | {"reads": x.node.reads} | _decisions(x.plan) for x in plan.parts]
     return saved | {"einsums": einsums}
@@ -136,7 +139,8 @@ def rebuild(saved: dict[str, Any], graph: Graph, in_files: bool = False) -> Grap
     limit = checked_limit(saved)
     ops = {x.name: x.op for x in graph.nodes}
     activations = {name: _activations_from(x, ops[name]) for name, x in saved["cuts"].items()}
-    nodes, entries = lower(graph, activations), saved.get("einsums", [saved])
+    fused_within = saved.get("fused_within")
+    nodes, entries = lower(graph, activations, fused_within), saved.get("einsums", [saved])
     if len(entries) != len(nodes):
         raise PlanMismatch(f"{plural(len(entries), 'einsum')}, not {len(nodes)}")
     by_name = {node.name: entry for node, entry in zip(nodes, entries)}
@@ -147,11 +151,11 @@ def rebuild(saved: dict[str, Any], graph: Graph, in_files: bool = False) -> Grap
         )
 
     if in_files or not saved["kept"]:
-        return GraphPlan(graph, tuple(map(part, nodes)), limit, activations)
+        return GraphPlan(graph, tuple(map(part, nodes)), limit, activations, fused_within=fused_within)
     from .memory.placement import keep_on_device
 
     kept = [x for x in keep_on_device(nodes, graph, limit=None) if x.name in saved["kept"]]
-    return with_kept_values(graph, activations, nodes, kept, limit, part)
+    return with_kept_values(graph, activations, nodes, kept, limit, part)._replace(fused_within=fused_within)
 
 
 def checked_limit(saved: dict[str, Any]) -> int | None:
@@ -192,6 +196,8 @@ def _node_plan(saved: dict[str, Any], node: Node, limit: int | None) -> EinsumPl
         labels = {label for tensor in stage.steps.nodes for label in tensor.axes}
         if any(x.label not in labels for x in stage.slices):
             raise ValueError("a stage slices a label that it lacks")
+        if any(not op.sliceable([x.label]) for x in stage.slices):
+            raise ValueError("a stage slices a label that must stay whole")
     return plan
 
 

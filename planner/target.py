@@ -47,7 +47,7 @@ def priced_as(work: Network | Contraction, dtype: str) -> str:
 
     Arithmetic other than a sum of products is priced as integers, since neither has tensor cores.
     """
-    is_ordinary = work.is_ordinary if isinstance(work, Network) else work.expr is None
+    is_ordinary = work.is_ordinary if isinstance(work, Network) else work.is_product
     return dtype if is_ordinary else f"int{min(64, 8 * itemsize(dtype))}"
 
 

@@ -42,6 +42,7 @@ class LoweredStep(NamedTuple):
     frees: tuple[int, ...]  # the tensors that nothing reads afterwards
     batched: bool = False  # whether it is small, and runs from a command list as early as it can
     grouped: bool = False  # whether it is also tiny, and shares a launch with others
+    offsets: tuple[int, ...] = ()  # where it reads views, the bytes to add to each of its tensors' addresses
 
     @property
     def tensors(self) -> tuple[int, ...]:
@@ -119,22 +120,25 @@ def lower_stage(
     peak, steps = stage.peak_bytes, []
     for number, (step, contraction) in enumerate(zip(stage.order, contractions)):
         live, batched = stage.live_bytes[number], number in batching.batched
-        scratch = contraction.scratch_limit
+        scratch, work = contraction.scratch_limit, stage.work_bytes(step)
         if limit is not None:  # a batched step may run at the stage's peak, wherever that lies
             scratch = max(0, min(scratch, limit - batching.bytes - (peak if batched else live)))
         lowered = LoweredStep(
             step,
             contraction,
             options.for_kernels,
-            scratch,
+            scratch + work,
             runs=stage.step_runs[number],
             expected_runs=options.expected_runs * total_runs[contraction],
             output_bytes=stage.bytes_of(step.output, extents or stage.extents),
-            live_bytes=live + batching.bytes,
+            live_bytes=live - work + batching.bytes,
             frees=tuple(x for x in step.reads if x not in stage.reused),
             batched=batched,
             grouped=number in batching.grouped and options.expected_runs < inf,  # or each has its own kernel
         )
+        if stage.windows:
+            offsets = tuple(stage.offset(x, extents or stage.extents, layouts or {}) for x in lowered.tensors)
+            lowered = lowered._replace(offsets=offsets if any(offsets) else ())
         steps.append(lowered)
     return Schedule(stage, tuple(steps))
 
@@ -179,7 +183,8 @@ def _choose_batching(stage: Stage, steps: Sequence[Contraction], limit: int | No
     for size, number in sorted((stage.sizes[step.output], i) for i, step in enumerate(stage.order)):
         if size > _SMALL_BYTES:
             break
-        is_tiny = tiny_dtype(steps[number]) in tiny_dtypes(stage.network.dtype)
+        reads_view = not stage.windows.keys().isdisjoint(stage.order[number].reads)  # a table has no offsets
+        is_tiny = tiny_dtype(steps[number]) in tiny_dtypes(stage.network.dtype) and not reads_view
         needed = round_up(size, ARENA_ALIGNMENT) + (tables * table_bytes(steps[number]) if is_tiny else 0)
         if size and held + needed <= room:
             held += needed

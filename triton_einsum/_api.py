@@ -271,6 +271,7 @@ def program(
     repeat: int = 1,
     until: str | None = None,
     dtype: Any = None,
+    sizes: Mapping[str, int] | None = None,
     optimize: str = "time",
     effort: str = "auto",
     seed: int = 0,
@@ -289,6 +290,7 @@ def program(
             ArithmeticError if it is still false after the last.
         dtype: The dtype to which each input array is cast. A narrow integer's then wraps. Otherwise a call
             raises OverflowError for a result that does not fit its dtype.
+        sizes: The sizes of the indices that the shapes do not tell, such as {"head": 12}.
 
     The other arguments are those of `einsum`.
 
@@ -299,7 +301,9 @@ def program(
 
     settings = settings_of(optimize, effort, seed, precision, specialize, memory_limit, device)
     names = (outputs,) if isinstance(outputs, str) else tuple(outputs)
-    return Program(text, names, repeat, until, settings, None if dtype is None else name_of(dtype, "dtype"))
+    return Program(
+        text, names, repeat, until, settings, None if dtype is None else name_of(dtype, "dtype"), sizes
+    )
 
 
 class Program:
@@ -315,22 +319,20 @@ class Program:
         until: str | None,
         settings: Settings,
         dtype: str | None = None,
+        sizes: Mapping[str, int] | None = None,
     ) -> None:
         from ._programs import ProgramCall
 
-        self._call, self._settings = (
-            ProgramCall(text, outputs, repeat, until, dtype, settings.options),
-            settings,
-        )
-        self.inputs: tuple[str, ...] = self._call.inputs
+        self._call = call = ProgramCall(text, outputs, repeat, until, dtype, settings.options, sizes)
+        self._settings = settings
+        self.inputs: tuple[str, ...] = tuple(x for x in call.inputs if x not in call.constants)
         self.outputs: tuple[str, ...] = self._call.outputs
 
     def __call__(self, arrays: Mapping[str, Any] | None = None, /, **named: Any) -> dict[str, Any]:
         """Return the outputs by name, as tensors if any input is one. Names that are no input are ignored."""
         if arrays:
-            named = {
-                name: arrays[name] for name in self.inputs if name in arrays and name not in named
-            } | named
+            wanted = [name for name in self._call.inputs if name in arrays and name not in named]
+            named = {name: arrays[name] for name in wanted} | named
         given, numbers, has_tensor = self._call.sort_inputs(named)
         if has_tensor:
             import triton_einsum._torch.frontend as tensors  # as in `_dispatch`
@@ -354,6 +356,7 @@ class Program:
             "repeat": call.repeat,
             "until": call.until,
             "dtype": call.dtype,
+            **({"sizes": call.sizes} if call.sizes else {}),
         }
         return {"version": _PICKLE_VERSION, "text": call.text, "options": keywords}
 

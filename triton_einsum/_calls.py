@@ -124,7 +124,7 @@ class GraphCall:
             # A semiring's check of its operands names them in its error.
             shown = op.has_path and not op.is_ordinary
             arrays = {x: self._arrays[x] if shown else self._arrays[x]._replace(name="") for x in reads}
-            operands = tuple(arrays[x]._replace(conjugate=y.conjugate) for x, y in zip(reads, op.operands))
+            operands = tuple(y.over(arrays[x]) for x, y in zip(reads, op.operands))
             op = op.renumbered()
             op = op.replace(operands=operands, names=tuple(map(str, range(len(op.names)))))
             graph = Graph(

@@ -7,6 +7,7 @@ import numpy as np
 
 from ._arrays import as_array, is_dataset
 from ._calls import GraphCall
+from ._groups import checked_sizes
 from ._overrides import is_tensor, refuse_overriding, require_dense
 from ._settings import SYMBOLS
 from .planner.errors import EinsumError
@@ -34,6 +35,7 @@ class ProgramCall:
         until: str | None,
         dtype: str | None,
         options: Options,
+        sizes: Mapping[str, int] | None = None,
     ) -> None:
         if isinstance(repeat, bool) or not isinstance(repeat, int | np.integer) or repeat < 1:
             raise EinsumError(f"repeat is a count of iterations, from 1 on, not {repeat!r}")
@@ -41,27 +43,27 @@ class ProgramCall:
             raise EinsumError(
                 "a program has many products, so optimize is 'time', 'flops' or 'size', not a path"
             )
-        self.text, self.repeat, self.until, self.dtype, self.options = (
-            text,
-            int(repeat),
-            until,
-            dtype,
-            options,
-        )
+        self.text, self.repeat, self.until = text, int(repeat), until
+        self.dtype, self.options = dtype, options
+        self.sizes = {index: int(size) for index, size in checked_sizes(sizes)}
         condition = None if until is None else parse_condition(until, "until")
-        self.program = program_of(parse(text), outputs, self.repeat, condition)
+        self.program = program_of(parse(text), outputs, self.repeat, condition, self.sizes)
         self.inputs: tuple[str, ...] = tuple(self.program.inputs)
+        self.constants, self.depends_on_sizes = self.program.constants, self.program.depends_on_sizes
         self.outputs: tuple[str, ...] = self.program.outputs
         # Text, since `torch.compile` would take the integers for symbolic sizes.
-        self.frozen = repr((text, self.outputs, self.repeat, until, dtype, tuple(options)))
+        self.frozen = repr((text, self.outputs, self.repeat, until, dtype, self.sizes, tuple(options)))
 
     def sort_inputs(self, given: Mapping[str, Any]) -> tuple[dict[str, Any], Numbers, bool]:
         """Return the inputs that are arrays, those that are numbers, and whether any is a tensor."""
         arrays, numbers, has_tensor = {}, {}, False
         for name in self.inputs:
-            if name not in given:
-                raise unknown_name(self.program.inputs[name], list(map(str, given)), f"pass it as {name}=")
-            value = given[name]
+            if name not in given and name not in self.constants:
+                advice = (
+                    "pass it in a mapping, such as a state_dict" if "." in name else f"pass it as {name}="
+                )
+                raise unknown_name(self.program.inputs[name], list(map(str, given)), advice)
+            value: Any = given[name] if name in given else self.constants[name]
             if type(value) is np.ndarray:
                 arrays[name] = value
             elif is_tensor(value):

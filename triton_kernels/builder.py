@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from math import prod
 
 from ..planner.dtypes import itemsize
-from ..planner.steps.contraction import Contraction, dense_strides
+from ..planner.steps.contraction import Contraction, Strided, dense_strides
 from .launch import Launch, LaunchList, Type
-from .modes import PAIR, PAIR_OUT, SPLIT, Digit, Order, ScalarTensor, size_of
+from .modes import PAIR, PAIR_OUT, SPLIT, Digit, Order, ScalarTensor, scalars, size_of
 from .views import INDEX_LIMIT
 
 
@@ -39,6 +39,13 @@ class LaunchBuilder:
         mode = min(SPLIT, *self.extents) - 1
         self.extents[mode] = extent
         return mode
+
+    def with_lookups(self, strided: Strided, slot: int, modes: Sequence[int]) -> ScalarTensor:
+        """Return a step's tensor, with these new modes for its lookups."""
+        tensor = scalars(strided, slot)
+        parts = 2 if PAIR in tensor.strides else 1
+        strides = {mode: parts * stride for mode, (_, stride) in zip(modes, strided.lookups, strict=True)}
+        return tensor._replace(strides={**tensor.strides, **strides})
 
     def scratch(self, dtype: str, strides: Mapping[int, int], count: int) -> ScalarTensor:
         """Add a scratch buffer of `count` scalars."""

@@ -11,7 +11,15 @@ from .gpu import Gpu
 # A generic matmul's time over the specialised one's on packed operands, whose stores are wider. No generic
 # kernel is taken to come closer. Not measured.
 GENERIC_SLOWDOWN = 1.1
-_SHOWN_SIDES = {"multiply_sum": "mk", "elementwise": "mk", "blocked": "mn"}  # of tiles that have only two
+# Of tiles that have fewer than three.
+_SHOWN_SIDES = {
+    "multiply_sum": "mk",
+    "elementwise": "mk",
+    "blocked": "mn",
+    "scatter": "mn",
+    "cumsum": "mk",
+    "sort": "m",
+}
 
 
 class LoweringContext(NamedTuple):
@@ -36,6 +44,9 @@ class Tile(NamedTuple):
         blocked        rows            columns         1
         multiply_sum   outputs         1               terms
         elementwise    outputs         1               terms, or with none a second axis of outputs
+        cumsum         outputs         1               terms
+        scatter        runs            columns         1
+        sort           entries         1               1
         transpose      the side y      the side x      the side z (see `TransposeAxes`)
     """
 

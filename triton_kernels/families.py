@@ -44,7 +44,7 @@ class KernelFamily(NamedTuple):
 
 
 def _is_sum_of_products(step: Contraction) -> bool:
-    return step.expr is None
+    return step.is_product
 
 
 def _has_expr(step: Contraction) -> bool:
@@ -52,10 +52,12 @@ def _has_expr(step: Contraction) -> bool:
 
 
 def _is_floating_product(step: Contraction) -> bool:
-    return step.expr is None and not is_integral(step.compute)
+    return step.is_product and not is_integral(step.compute)
 
 
 def _has_no_tensor_cores(step: Contraction) -> bool:
+    if step.computes_positions:
+        return False
     return step.expr is not None or (is_integral(step.compute) and len(step.operands) > 1)
 
 
@@ -71,6 +73,9 @@ FAMILIES = (
     ),
     KernelFamily("multiply_sum", "reduce.family", ("multiply_sum",), _is_sum_of_products),
     KernelFamily("elementwise", "elementwise.family", ("elementwise",), _has_expr),
+    KernelFamily("scatter", "scatter.family", ("scatter",), lambda step: step.action == "scatter"),
+    KernelFamily("sort", "scatter.sort", ("sort",), lambda step: step.action == "sort"),
+    KernelFamily("cumsum", "cumsum.family", ("cumsum",), lambda step: step.action.endswith("cumsum")),
     # The generic families compete by their estimates. None takes an expression, which must be compiled in.
     KernelFamily("transpose", "base.copy", ("transpose",), _is_sum_of_products, is_generic=True),
     KernelFamily("multiply_sum", "base.sum", ("multiply_sum",), _is_sum_of_products, is_generic=True),

@@ -88,6 +88,9 @@ class KernelView(NamedTuple):
     flipped: bool = False  # whether to move the tile through memory transposed
     signs: int = 0  # a mask made of `sign_bit(i, j)`, for the elements that are negated
     crossed: bool = False  # whether an element is the part i ^ j of a complex number
+    # What an elementwise kernel takes from it: "load" its elements, "count" their addresses as numbers, or
+    # "lookup" their pointers, to which the code adds an offset.
+    access: str = "load"
 
 
 def sign_bit(i: int, j: int) -> int:

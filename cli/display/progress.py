@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -49,6 +50,7 @@ class Display(Monitor):
         self._lock = threading.Lock()  # the threads that move data report too
         self._total_slices = self._total_bytes = self._moved_bytes = 0
         self._iterations: _Iterations | None = None
+        self._shown_sides: Sequence[str] = ()
         self._began = self._next_draw = _NEVER  # on the monotonic clock
         self._drawn = False  # whether there is a line to erase
 
@@ -59,8 +61,13 @@ class Display(Monitor):
         self._began = time.monotonic()
         self._next_draw = self._began + _QUIET_SECONDS
 
-    def begin_iterations(self, done: int, most: int, may_stop: bool) -> None:
+    def begin_iterations(self, done: int, most: int, may_stop: bool, shown: Sequence[str] = ()) -> None:
+        """Start showing a loop's progress. `shown` has the text of each side of its condition, to print.
+
+        An empty text leaves its side out.
+        """
         self.begin(0, 0)
+        self._shown_sides = shown
         self._iterations = _Iterations(done, done, most, may_stop)
 
     def compiled(self, count: int, total: int) -> None:
@@ -71,6 +78,13 @@ class Display(Monitor):
         with self._lock:
             self._iterations = self._iterations and self._iterations._replace(done=count)
             self._draw()
+
+    def tested(self, count: int, sides: Sequence[complex]) -> None:
+        if shown := [f"{text} = {value:.6g}" for text, value in zip(self._shown_sides, sides) if text]:
+            with self._lock:
+                if self._drawn:
+                    click.echo(_CLEAR_LINE, err=True, nl=False)
+                note(f"iteration {count:,}: {', '.join(shown)}")
 
     def moved(self, count: int) -> None:
         with self._lock:

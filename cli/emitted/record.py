@@ -69,14 +69,20 @@ def _tensors(step: NumberedStep) -> Iterator[dict[str, Any]]:
     stage = step.scheduled.stage
     nodes = *step.lowered.step.reads, step.lowered.step.output
     sources = *step.sources, f"step {step.number}"
-    for name, node, source in zip(step.tensor_names, nodes, sources, strict=True):
-        yield {
+    offsets = step.lowered.offsets or [0] * len(nodes)
+    for name, node, source, offset in zip(step.tensor_names, nodes, sources, offsets, strict=True):
+        if node in stage.steps.counters:  # it has no memory, and its address is its first value
+            yield {"name": name, "from": source, "address": 0}
+            continue
+        yield ({"offset": offset} if offset else {}) | {
             "name": name,
             "from": source,
-            "labels": stage.network.spell(stage.steps.nodes[node].axes),
+            "labels": stage.network.spell(
+                stage.steps.nodes[node].axes, stage.steps.inputs[node] if node in stage.windows else None
+            ),
             "dtype": stage.steps.nodes[node].dtype,
             "conjugate": stage.steps.nodes[node].conjugate,
-            "shape": stage.shape(node, stage.extents),
+            "shape": stage.stored_shape(node, stage.extents),
             "strides": list(stage.dense(node, stage.extents).strides),
         }
 

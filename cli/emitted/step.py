@@ -79,7 +79,10 @@ class Step:
 
     def _buffer(self, name: str, arrays: dict[str, Array]) -> Buffer:
         if name in arrays:
-            return upload(self._device, MemoryArray(arrays[name]))
+            address, owner = upload(self._device, MemoryArray(arrays[name]))
+            return Buffer(address + self._described[name].get("offset", 0), owner)
+        if "address" in self._described[name]:
+            return Buffer(self._described[name]["address"], None)
         return self._device.allocate(self._described[name]["bytes"])
 
     def _save(self, destination: Destination) -> None:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...planner.dtypes import double, is_complex, is_integral, real
+from ...planner.dtypes import DTYPES, double, is_complex, is_integral, real
 from ...planner.einsum_plan import EinsumPlan
 from ...planner.errors import EinsumError
 from ...planner.ir.build import RESULT, Arguments
@@ -174,7 +174,7 @@ class _EinsumCheck:
         if tiling is None:
             caveat = "which shares the planner (NumPy would take too long)"
             return _verdict(self._against_rerun(), f"{rerun_name}, {caveat}", dtype)
-        by_numpy = Comparison(any_tree=True)
+        by_numpy = Comparison(any_order=True)
         for indices, wanted_tile, allowed in self._numpy_tiles(tiling):
             by_numpy.add(indices, gather(self._result, indices), wanted_tile, allowed)
         covered = "every element" if tiling.whole else f"a sample of {by_numpy.elements:,}"
@@ -189,7 +189,7 @@ class _EinsumCheck:
 
     def _against_rerun(self) -> Comparison:
         wanted, allowed = self._rerun_values()
-        return compare(self._result, wanted, allowed, any_tree=is_complex(self._equation.network.dtype))
+        return compare(self._result, wanted, allowed, any_order=is_complex(self._equation.network.dtype))
 
     def _numpy_tiles(self, tiling: TilePlan) -> Iterator[tuple[list[AxisIndices], Array, Array | float]]:
         """Yield each tile's indices, NumPy's values there, and their tolerances."""
@@ -305,7 +305,10 @@ def reference_of(
 
     program = job.program.compiled.program
     arrays = arrays or {name: _as_computed(job, name) for name in job.program.arrays}
-    found = evaluate(program.statements, {**arrays, **job.program.numbers}, repeats, noise)
+    dtypes = {name: job.program.compiled.dtype or x.operand.dtype for name, x in job.program.arrays.items()}
+    found = evaluate(
+        program.statements, {**arrays, **job.program.numbers}, repeats, noise, program.sizes, dtypes
+    )
     return {name: np.asarray(found[name]) for name in program.outputs}
 
 
@@ -313,6 +316,8 @@ def _as_computed(job: Job, name: str) -> Array:
     """Read an input, cast as the options ask. Unless a dtype was named, no integer wraps before 64 bits."""
     compiled, source = job.program.compiled, job.program.arrays[name]
     array, dtype = read_block(source, whole(source.operand.shape)), source.operand.dtype
+    if compiled.keeps_dtype(name, dtype):
+        return array if dtype == "uint64" else array.astype(np.int64)
     if compiled.dtype and name not in compiled.stored_numbers:
         array, dtype = array.astype(numpy_dtype(compiled.dtype)), compiled.dtype
     dtype = widened_for(compiled.out_dtype, dtype)
@@ -354,7 +359,7 @@ def _check_program(job: Job, outputs: Mapping[str, Source], iterations: int) -> 
     dtypes = _computing_dtypes(job, outputs)
     noise, arrays = noise_for(dtypes, job.options.precision), _reference_arrays(job, repeats)
     wanted = reference_of(job, repeats, Noise(), arrays)
-    changes = dict.fromkeys(wanted, 0.0)  # the largest that noise has made to each output
+    changes: dict[str, Array | float] = dict.fromkeys(wanted, 0.0)  # the largest that noise has made to each
 
     def verdicts() -> list[Verdict]:
         return [
@@ -363,15 +368,17 @@ def _check_program(job: Job, outputs: Mapping[str, Source], iterations: int) -> 
 
     for done, each in enumerate(noisy_runs(noise, dtypes), 1):
         for name, noisy in reference_of(job, repeats, each, arrays).items():
-            changes[name] = max(changes[name], _largest_change(noisy, wanted[name]))
+            changes[name] = np.maximum(changes[name], _largest_change(noisy, wanted[name]))
         if done >= _LEAST_NOISY_RUNS and all(x.passed for x in verdicts()):
             break
     return verdicts()
 
 
-def _judge_output(job: Job, name: str, source: Source, wanted: Array, change: float, noise: Noise) -> Verdict:
+def _judge_output(
+    job: Job, name: str, source: Source, wanted: Array, change: Array | float, noise: Noise
+) -> Verdict:
     compiled, dtype = job.program.compiled, source.operand.dtype
-    allowed: Array | float = 0.0
+    allowed = change  # an integer that comes of floats, as an argmax does, may be what a noisy run has given
     if not is_integral(dtype):
         allowed = NOISE_MARGIN * (change + noise.each * np.abs(wanted)) + float(
             limits(dtype).smallest_subnormal
@@ -380,11 +387,15 @@ def _judge_output(job: Job, name: str, source: Source, wanted: Array, change: fl
             allowed += float(limits(dtype).eps) * np.abs(wanted.astype(complex))
     elif compiled.wraps_outputs:
         wanted = wanted.astype(dtype)
-    box, found = whole(source.operand.shape), Comparison(any_tree=True)
+    box, found = whole(source.operand.shape), Comparison(any_order=True)
     if all(box):
         found.add(box, read_block(source, box), wanted, allowed)
     passed, line = _verdict(found, f"NumPy on every element of {name}", dtype)
-    if passed and NOISE_MARGIN * change > _TELLING * np.max(np.abs(wanted), initial=0):
+    if (
+        passed
+        and not is_integral(dtype)
+        and NOISE_MARGIN * np.max(change) > _TELLING * np.max(np.abs(wanted), initial=0)
+    ):
         line += f"; this shows little, since rounding alone can change {name} by about its own size"
     return Verdict(passed, line)
 
@@ -398,6 +409,7 @@ def _computing_dtypes(job: Job, outputs: Mapping[str, Source]) -> list[str]:
         dtypes = [x.dtype for x in networks]
     else:
         dtypes = [*inputs, *(x.operand.dtype for x in outputs.values())]
+    dtypes += [x.function for x in compiled.program.calls if x.function in DTYPES]
     # As in NumPy, a function such as sqrt of a small integer is no float64, whatever the outputs are.
     has_small_integers = any(is_integral(x) and as_float(x) != "float64" for x in inputs)
     used = {op.dtype for x in networks if isinstance(x, MapReduce) for op in x.expr.ops}
@@ -407,9 +419,10 @@ def _computing_dtypes(job: Job, outputs: Mapping[str, Source]) -> list[str]:
 
 
 @np.errstate(all="ignore")
-def _largest_change(noisy: Array, wanted: Array) -> float:
+def _largest_change(noisy: Array, wanted: Array) -> Array | float:
+    """Return the largest change to any float, or each integer's own."""
     if wanted.dtype.kind in "biu":
-        return 0.0
+        return np.abs(noisy.astype(float) - wanted)
     change = np.abs(noisy - wanted)
     return float(np.max(change, where=np.isfinite(change), initial=0))
 

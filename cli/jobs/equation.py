@@ -14,13 +14,13 @@ from ...planner.ir.ops import Contract
 from ...planner.language.equation import Equation, has_brackets, parse, parse_for, parse_symbols
 from ...planner.promotion import dtype_towards, result_dtype, semiring_dtype
 from ...planner.ranges import asks_for_wrapping, is_narrow
-from ...planner.text import plural, shorten
+from ...planner.text import plural
 from ...runtime.arguments import graph_of, scalars_of
 from ...runtime.arrays.blocks import MemoryArray, Source
 from ...runtime.arrays.formats.containers import container_at
 from ..files.inputs import Inputs
 from ..files.names import parse_shape, resolve
-from ..request import Request
+from ..request import Request, sizes_in
 from ..spellings import SHAPE_DTYPE
 
 if TYPE_CHECKING:
@@ -147,13 +147,9 @@ def _split_groups(request: Request, stored: Arguments[Source]) -> tuple["Groupin
     from ...planner.language.groups import ungroup
     from ...runtime.arrays.views import split_source
 
-    sizes: dict[str, int] = {}
-    for label, size in request.sizes:
-        if sizes.setdefault(label, size) != size:
-            raise EinsumError(f"label {shorten(label)!r} is given sizes {sizes[label]} and {size}; keep one")
     shapes = [x.operand.shape for x in stored.operands]
     names = tuple(x.operand.name or f"operand {i}" for i, x in enumerate(stored.operands))
-    grouping = ungroup(request.text, shapes, names, sizes, request.words)
+    grouping = ungroup(request.text, shapes, names, sizes_in(request), request.words)
     operands = tuple(map(split_source, stored.operands, grouping.operands))
     added = tuple((split_like_result(addend, grouping), weight) for addend, weight in stored.added)
     return grouping, Arguments(operands, stored.scale, added)

@@ -90,7 +90,12 @@ def _chosen_inputs(job: Job) -> list[str]:
     """Return the names in --wrt, or else those of all the arrays that a program reads as floats."""
     program = job.program
     arrays = {name: x for name, x in program.arrays.items() if name not in program.compiled.stored_numbers}
-    floats = [name for name, x in arrays.items() if not is_integral(job.request.dtype or x.operand.dtype)]
+    dtypes = {name: x.operand.dtype for name, x in arrays.items()}
+    floats = [
+        name
+        for name, x in dtypes.items()
+        if not (is_integral(job.request.dtype or x) or program.compiled.keeps_dtype(name, x))
+    ]
     for name in job.request.wrt:
         if name not in program.compiled.program.inputs:
             known = shorten(", ".join(arrays), 200) or "no array"

@@ -1,7 +1,8 @@
 """`einsum profile`: times one job, which may be a point of a sweep, and gathers its report."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from ...planner.ir.network import Network, Operand
 from ...planner.language.equation import in_letters
 from ...planner.plan import GraphPlan
 from ...planner.text import show_bytes
+from ...planner.transforms.indexing import SORTED
 from ...runtime.arrays.blocks import Array, read_block, whole
 from ...runtime.arrays.dtypes import numpy_dtype
 from ...runtime.arrays.samples import Sample
@@ -22,7 +24,7 @@ from ...runtime.execute.engine import OneDevice
 from ...runtime.execute.monitor import Monitor
 from ...runtime.executor import plan_for, prepare
 from ...runtime.host import processor_model
-from ...runtime.measure.peers import Reference, open_peer, peer_library
+from ...runtime.measure.peers import Peer, Reference, open_peer, open_program_peer, peer_library
 from ...runtime.measure.profiler import Profiled, Profiler, measure
 from ...runtime.measure.reference.comparison import Comparison
 from ...runtime.measure.reference.noise import Noise
@@ -31,7 +33,7 @@ from .job import Job
 from .runner import Execution
 
 # What the libraries raise for an einsum, a dtype or a size that they cannot do.
-_BEYOND_A_PEER = (RuntimeError, TypeError, ValueError, MemoryError)
+_BEYOND_A_PEER = (RuntimeError, TypeError, ValueError, IndexError, MemoryError)
 
 
 class Bench(NamedTuple):
@@ -78,7 +80,7 @@ class Bench(NamedTuple):
         """Time each step, and return what `--json` prints."""
         profiled = self.profiler.profile(plan, job.sources, self.tune)
         if job.request.is_program:
-            accuracy = _program_accuracy(job, profiled)
+            accuracy = self._program_accuracy_and_peers(job, profiled)
         else:
             accuracy = self._accuracy_and_peers(job, profiled)
         steps, seconds = [self.profiler.rates(*step) for step in profiled.steps], profiled.total.seconds
@@ -93,7 +95,7 @@ class Bench(NamedTuple):
         }
         if job.request.is_program:
             for step, name in zip(steps, profiled.makes):
-                step["statement"] = job.program.compiled.final_phase(0).origins[name]
+                step["statement"] = job.program.compiled.final_phase(0).origins[name.removeprefix(SORTED)]
         return identity_of(job) | self.conditions() | timings | accuracy
 
     def _accuracy_and_peers(self, job: Job, profiled: Profiled) -> dict[str, Any]:
@@ -103,40 +105,73 @@ class Bench(NamedTuple):
         ]
         reference = Reference(job.equation.network, arrays, spec_of(job))
         compared = reference.compare(profiled.results[RESULT])
-        peers = [
-            {"name": name, "version": peer_library(name).__version__}
-            | self._time_peer(name, job, arrays, reference, profiled.total.seconds)
-            for name in self.against
-        ]
-        self.profiler.device.reserve(self.profiler.device.default_limit())
+
+        def opened(name: str) -> Peer:
+            if job.request.semiring:
+                raise ValueError(f"its einsum has no {job.request.semiring}")
+            equation, operands = (
+                in_letters(job.equation.parsed(job.request)),
+                _for_peers(job.equation.network, arrays),
+            )
+            return open_peer(name, equation, operands, self.profiler.device, self.profiler.precision)
+
         return {
             "error": reference.error(profiled.results[RESULT]),
             "overflowed": compared.overflowed,
             "reference": {"name": reference.name, "elements": compared.elements},
-            "against": peers,
+            "against": self._peers(opened, reference.error, profiled.total.seconds),
         }
 
-    def _time_peer(
-        self, name: str, job: Job, arrays: Sequence[Array], reference: Reference, our_seconds: float
-    ) -> dict[str, Any]:
-        """Return another library's time and error for the same einsum, or why it has none."""
-        if job.request.semiring:
-            return {"failed": f"its einsum has no {job.request.semiring}"}
-        profiler = self.profiler
-        profiler.device.reserve(0)  # gives the peer the buffers that are kept for reuse
-        try:
-            equation = in_letters(job.equation.parsed(job.request))
-            operands = _for_peers(job.equation.network, arrays)
-            peer = open_peer(name, equation, operands, profiler.device, profiler.precision)
-            timing = measure(peer.clock, peer.work, profiler.repeats)
-            return {
-                "seconds": timing.seconds,
-                "spread": timing.spread,
-                "error": reference.error(peer.fetch(peer.work())),
-                "speedup": timing.seconds / our_seconds,
-            }
-        except _BEYOND_A_PEER as failure:
-            return {"failed": str(failure).partition("\n")[0] or type(failure).__name__}
+    def _program_accuracy_and_peers(self, job: Job, profiled: Profiled) -> dict[str, Any]:
+        compiled, reference = job.program.compiled, reference_of(job, 1, Noise())
+        for output, requirement in (x for x in job.graph.guards if x[1].is_position):
+            requirement.check(profiled.results[output].item())
+
+        def opened(name: str) -> Peer:
+            inputs: dict[str, Any] = dict(job.program.numbers)
+            for key, source in job.program.arrays.items():
+                own = source.operand.dtype
+                dtype = own if compiled.keeps_dtype(key, own) else compiled.dtype or own
+                inputs[key] = read_block(source, whole(source.operand.shape)).astype(
+                    numpy_dtype(dtype), copy=False
+                )
+            return open_program_peer(
+                name, compiled.program, inputs, self.profiler.device, self.profiler.precision
+            )
+
+        return {
+            "error": _program_error(
+                {name: profiled.results[x] for name, x in job.outputs.items()}, reference
+            ),
+            "reference": {"name": "numpy", "elements": sum(x.size for x in reference.values())},
+            "against": self._peers(
+                opened, partial(_program_error, reference=reference), profiled.total.seconds
+            ),
+        }
+
+    def _peers(
+        self, opened: Callable[[str], Peer], error_of: Callable[[Any], float | None], our_seconds: float
+    ) -> list[dict[str, Any]]:
+        """Return each other library's time and error for the same job, or why it has none."""
+        device, peers = self.profiler.device, []
+        for name in self.against:
+            device.reserve(0)  # gives the peer the buffers that are kept for reuse
+            found: dict[str, Any] = {"name": name, "version": peer_library(name).__version__}
+            try:
+                peer = opened(name)
+                timing = measure(peer.clock, peer.work, self.profiler.repeats)
+                found |= {
+                    "seconds": timing.seconds,
+                    "spread": timing.spread,
+                    "error": error_of(peer.fetch(peer.work())),
+                    "speedup": timing.seconds / our_seconds,
+                }
+                del peer  # or its arrays would stay while the next one makes its own
+            except _BEYOND_A_PEER as failure:
+                found["failed"] = str(failure).partition("\n")[0] or type(failure).__name__
+            peers.append(found)
+        device.reserve(device.default_limit())
+        return peers
 
 
 def versions() -> dict[str, str]:
@@ -149,20 +184,17 @@ def _for_peers(network: Network, arrays: Sequence[Array]) -> list[Array]:
     return [x.conj() if operand.conjugate else x for x, operand in zip(cast, network.operands)]
 
 
-def _program_accuracy(job: Job, profiled: Profiled) -> dict[str, Any]:
-    compared = []
-    for name, wanted in reference_of(job, 1, Noise()).items():
-        got, found = profiled.results[job.outputs[name]], Comparison()
+def _program_error(results: Mapping[str, Array], reference: Mapping[str, Array]) -> float:
+    """Return the largest relative error of any output."""
+    errors = [0.0]
+    for name, wanted in reference.items():
+        got, found = results[name], Comparison()
         if got.dtype.kind in "iu":  # a profile gives no output, so one that does not fit may wrap
             wanted = wanted.astype(got.dtype)
         if wanted.size:
             found.add(list(map(range, wanted.shape)), got, wanted, 0)
-        compared.append(found)
-    return {
-        "error": max(x.relative_error for x in compared),
-        "reference": {"name": "numpy", "elements": sum(x.elements for x in compared)},
-        "against": [],
-    }
+        errors.append(found.relative_error)
+    return max(errors)
 
 
 def identity_of(job: Job) -> dict[str, Any]:
@@ -171,9 +203,15 @@ def identity_of(job: Job) -> dict[str, Any]:
         inputs: dict[str, Any] = {name: _array(x.operand) for name, x in job.program.arrays.items()}
         inputs |= {name: {"number": str(x)} for name, x in job.program.numbers.items()}
         arrays = job.graph.arrays()
+        program = job.program.compiled.program
+        identity: dict[str, Any] = {"program": _normalized(job.request.text), "inputs": inputs}
+        if program.sizes:
+            identity["sizes"] = dict(program.sizes)
+        if re.search(r"\bfor\b", re.sub(r"#.*", "", job.request.text)):  # whose indentation matters
+            identity["statements"] = len(program.statements)
         return {
             "outputs": {name: _array(arrays[value]) for name, value in job.outputs.items()},
-            "job": {"program": _normalized(job.request.text), "inputs": inputs},
+            "job": identity,
         }
     network = job.equation.network
     operands = [_array(x) | {"conjugate": x.conjugate} for x in network.operands]

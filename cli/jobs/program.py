@@ -1,11 +1,11 @@
 """Binds a program to its named inputs: finds and opens those that it needs, and compiles it."""
 
-from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
+from ...planner.dtypes import DTYPES
 from ...planner.errors import EinsumError, PastRange
 from ...planner.options import Options
 from ...planner.program.builder import require_fit
@@ -16,12 +16,13 @@ from ...planner.program.source import ProgramSource, program_of, unknown_name
 from ...planner.program.syntax import LARGEST_WHOLE
 from ...planner.text import shorten
 from ...runtime.arrays.blocks import MemoryArray, Source
+from ...runtime.arrays.samples import Sample
 from ...runtime.execute.program import numbers_of
 from ..display.progress import note
 from ..files.inputs import Inputs, is_pipe
 from ..files.names import parse_shape, resolve
 from ..options import warn_of_repeat
-from ..request import Request, split_name
+from ..request import Request, sizes_in, split_name
 from ..spellings import SHAPE_DTYPE, parse_number
 from .equation import FromShape
 
@@ -54,7 +55,7 @@ def read_program(request: Request) -> ProgramSource:
     outputs = [name or statements[-1].target.name for name in request.output_names]
     if twice := [name for position, name in enumerate(outputs) if name in outputs[:position]]:
         raise EinsumError(f"{twice[0]} is given out twice; name each output once, as in -o NAME=FILE")
-    return program_of(statements, outputs, request.repeat, until)
+    return program_of(statements, outputs, request.repeat, until, sizes_in(request))
 
 
 def require_clear_outputs(request: Request) -> None:
@@ -84,9 +85,15 @@ def bind_program(
     arrays: dict[str, Source] = {}
     numbers: dict[str, complex] = {}
     described: dict[str, ProgramInput] = {}
-    for name, text in _input_for_each_name(request.inputs, program, inputs).items():
-        is_file = bool(resolve(text))
-        number = None if is_file else _number(text)
+    for name, text in _input_for_each_name(request, program, inputs).items():
+        is_file = bool(text and resolve(text))
+        number = (
+            None
+            if is_file
+            else _number(text)
+            if text or name not in program.constants
+            else program.constants[name]
+        )
         is_number = number is not None and not (name in program.inputs and program.inputs[name].indices)
         may_be_shape = not is_file and not is_number
         if may_be_shape and from_shape and (shape := parse_shape(text, request.dtype or SHAPE_DTYPE)):
@@ -106,8 +113,17 @@ def bind_program(
     if options.saved_plan:
         from ...runtime.plan_files import load_program
 
-        return BoundProgram(load_program(*arguments), arrays, numbers)
-    return BoundProgram(CompiledProgram(*arguments), arrays, numbers)
+        compiled = load_program(*arguments)
+    else:
+        compiled = CompiledProgram(*arguments)
+    for name, source in arrays.items():  # the random data of a bare shape must be in range as subscripts
+        if (
+            isinstance(source, Sample)
+            and name in program.positional
+            and DTYPES[source.operand.dtype].kind in "iu"
+        ):
+            arrays[name] = source.as_positions(compiled.least_axis_indexed_by(name) or 0)
+    return BoundProgram(compiled, arrays, numbers)
 
 
 def _number(text: str) -> complex | None:
@@ -121,12 +137,15 @@ def _number(text: str) -> complex | None:
     return float(number) if isinstance(number, int) and abs(number) >= LARGEST_WHOLE else number
 
 
-def _input_for_each_name(arguments: Sequence[str], program: ProgramSource, inputs: Inputs) -> dict[str, str]:
-    """Return the input for each name. Those given as NAME=INPUT come first, in the order typed."""
+def _input_for_each_name(request: Request, program: ProgramSource, inputs: Inputs) -> dict[str, str]:
+    """Return the input for each name. Those given as NAME=INPUT come first, in the order typed.
+
+    A constant that nothing gives has the empty text.
+    """
     named: dict[str, str] = {}
     containers = []
-    for argument in arguments:
-        name, text = (None, argument) if resolve(argument) else split_name(argument)
+    for argument in request.inputs:
+        name, text = (None, argument) if resolve(argument) else split_name(argument, request.text)
         if name is None:
             containers.append(text)
             continue
@@ -140,6 +159,9 @@ def _input_for_each_name(arguments: Sequence[str], program: ProgramSource, input
     chosen = dict(named)
     for name, tensor in program.inputs.items():
         if name in named:
+            continue
+        if name not in offers and name in program.constants:
+            chosen[name] = ""
             continue
         if name not in offers:
             raise unknown_name(tensor, [*named, *offers, *program.assigned], f"give it as {name}=FILE")

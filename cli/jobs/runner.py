@@ -251,7 +251,8 @@ def _after_loop(job: Job, workspace: Workspace, display: Display) -> Iterator[li
         if checkpoint and checkpoint.warning:
             note(checkpoint.warning)
         with display:
-            display.begin_iterations(done, program.repeat, may_stop=bool(program.until))
+            shown = program.until.side_texts if program.until and job.request.verbose else ()
+            display.begin_iterations(done, program.repeat, bool(program.until), shown)
             done, values = loop.advance(job.program.arrays | saved, workspace, display, done, checkpoint)
         if program.until and job.request.verbose:
             note(f"{program.until.text} after {plural(done, 'iteration')}")

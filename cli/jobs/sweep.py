@@ -81,7 +81,7 @@ def _split(request: Request, text: str) -> tuple[str, str]:
     """Split an argument into a program's `NAME=`, if there is one, and the input."""
     if not request.is_program or resolve(text):
         return "", text
-    _, rest = split_name(text)
+    _, rest = split_name(text, request.text)
     return text.removesuffix(rest) if rest else text, rest
 
 

@@ -76,7 +76,7 @@ def require_fit(
 def _output_range(graph: Graph, inputs: Mapping[str, Range]) -> Range:
     """Return a range that holds every element of every output."""
     ranges = dict(inputs)
-    for name, op, reads, _, epilogue in lower(graph, {}):
+    for name, op, reads, _, epilogue in lower(graph, {}, limit=None):
         terms = prod(size for label, size in enumerate(op.extents) if label not in op.output)
         factors = len(op.operands) + (epilogue.scale is not None)
         found = product_range(ranges[x] for x in reads[:factors]).summed(terms)

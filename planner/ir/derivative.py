@@ -11,6 +11,9 @@ from functools import reduce
 from ..dtypes import is_integral
 from .expr import ExprBuilder, ScalarExpr, argument_cotangents
 
+# The derivatives of these only pass the cotangent on, or a part of it.
+_WITHOUT_SLOPES = ("cast", "add", "subtract", "negative", "conj", "real", "where", "maximum", "minimum")
+
 
 def weight_expr(expr: ScalarExpr, operands: int) -> ScalarExpr:
     """Return the sum of the terms' weights in a max, a min or a logsumexp. Its last operand is the result.
@@ -22,8 +25,12 @@ def weight_expr(expr: ScalarExpr, operands: int) -> ScalarExpr:
     return ops.expr(_weight(ops, expr, operands))
 
 
-def gradient_expr(expr: ScalarExpr, operands: int, index: int, dtype: str, conjugate: bool) -> ScalarExpr:
+def gradient_expr(
+    expr: ScalarExpr, operands: int, index: int, dtype: str, conjugate: bool, masked: bool = False
+) -> ScalarExpr:
     """Return the gradient for operand `index` in `dtype`. `conjugate` is true if it is read conjugated.
+
+    With `masked`, a cotangent of 0 passes 0 on, even through a slope that is NaN or infinite.
 
     >>> ops = ExprBuilder()
     >>> expr = ops.expr(ops.apply("exp", "float32", ops.read(0, "float32")))
@@ -31,7 +38,9 @@ def gradient_expr(expr: ScalarExpr, operands: int, index: int, dtype: str, conju
     'cotangent*exp(x)'
     """
     ops = ExprBuilder(expr.ops)
-    adjoints = {len(expr.ops) - 1: _weighted(ops, expr, operands, ops.read(operands, expr.dtype))}
+    cotangent = ops.read(operands, expr.dtype)
+    weighted = _weighted(ops, expr, operands, cotangent)
+    adjoints = {len(expr.ops) - 1: _unless_unused(ops, weighted, cotangent) if masked else weighted}
     shares = []  # of the ops that read the operand
     for position, op in reversed(list(enumerate(expr.ops))):
         if position not in adjoints or is_integral(op.dtype):
@@ -40,6 +49,8 @@ def gradient_expr(expr: ScalarExpr, operands: int, index: int, dtype: str, conju
             shares.append(ops.cast(adjoints[position], dtype))
         for argument, share in argument_cotangents(ops, op, position, adjoints[position]):
             own = ops.ops[argument].dtype
+            if masked and op.function not in _WITHOUT_SLOPES:
+                share = _unless_unused(ops, share, adjoints[position])
             if argument in adjoints:
                 share = ops.apply("add", own, adjoints[argument], share)
             adjoints[argument] = ops.cast(share, own)
@@ -74,6 +85,19 @@ def tangent_expr(expr: ScalarExpr, operands: int, index: int) -> ScalarExpr:
             tangents[position] = _total(ops, shares, op.dtype)
     term = tangents.get(len(expr.ops) - 1)
     return ops.expr(ops.number(0, expr.dtype) if term is None else _weighted(ops, expr, operands, term))
+
+
+def _unless_unused(ops: ExprBuilder, share: int, cotangent: int) -> int:
+    """Return `share`, with 0 for a NaN that came of a cotangent of 0.
+
+    A finite share is kept even there, since a second derivative needs its slope by the cotangent.
+    """
+    if share == cotangent:
+        return share
+    own, given = ops.ops[share].dtype, ops.ops[cotangent].dtype
+    is_unused = ops.apply("equal_to", given, cotangent, ops.number(0, given))
+    is_dropped = ops.apply("bitwise_and", "bool", is_unused, ops.apply("isnan", own, share))
+    return ops.apply("where", own, is_dropped, ops.number(0, own), share)
 
 
 def _conjugate(ops: ExprBuilder, position: int) -> int:

@@ -13,17 +13,19 @@ REDUCTIONS = tuple(COMBINERS)
 
 
 class ScalarOp(NamedTuple):
-    """One node of a scalar expression: a function of earlier nodes, or one of three built-in ops.
+    """One node of a scalar expression: a function of earlier nodes, or one of these built-in ops.
 
     read    an operand's element, cast to the op's dtype
+    gather  the same, at the positions that its arguments give along the operand's lookups; 0 outside them
+    index   the value of one of the network's `counters`
     number  a constant
     cast    its argument in the op's dtype; a cast to a real dtype keeps the real part
     """
 
-    function: str  # one of those three, or a key of FUNCTIONS
+    function: str  # one of those, or a key of FUNCTIONS
     dtype: str  # of its value; never a half type
     arguments: tuple[int, ...] = ()  # positions in the expression
-    operand: int = 0  # the operand that a `read` reads
+    operand: int = 0  # that a `read` or a `gather` reads, or the counter of an `index`
     text: str = ""  # a number, as text so that 0.0 differs from -0.0 and NaN equals NaN
 
     @property
@@ -63,7 +65,7 @@ class ScalarExpr(NamedTuple):
         lowest, highest = bounds(self.dtype)
         return highest if self.reduction == "min" else lowest
 
-    def spell(self, operands: Sequence[str], most: int = 200) -> str:
+    def spell(self, operands: Sequence[str], counters: Sequence[str] = (), most: int = 200) -> str:
         """Return it roughly as a program would write it, with each part cut to `most` characters."""
         signs = {name: row.symbol for name, row in FUNCTIONS.items() if row.symbol}
         texts: list[str] = []
@@ -81,6 +83,10 @@ class ScalarExpr(NamedTuple):
                 text = inner[0]
             elif op.function == "read":
                 text = operands[op.operand] or "[]"
+            elif op.function == "gather":
+                text = f"{operands[op.operand]}[{','.join(inner)}]"
+            elif op.function == "index":
+                text = counters[op.operand]
             else:
                 text = op.text or f"{op.function}({','.join(inner)})"
             texts.append(text[:most])
@@ -107,6 +113,12 @@ class ExprBuilder:
     def read(self, operand: int, dtype: str) -> int:
         return self.add(ScalarOp("read", accumulator(dtype), operand=operand))
 
+    def gather(self, operand: int, dtype: str, positions: Sequence[int]) -> int:
+        return self.add(ScalarOp("gather", accumulator(dtype), tuple(positions), operand))
+
+    def index(self, counter: int, dtype: str = "int64") -> int:
+        return self.add(ScalarOp("index", dtype, operand=counter))
+
     def number(self, value: complex, dtype: str) -> int:
         """Add a constant. An integer wraps to its dtype, as sums do."""
         kind, size, _ = DTYPES[dtype]
@@ -126,13 +138,12 @@ class ExprBuilder:
     def apply(self, function: str, dtype: str, *arguments: int) -> int:
         """Add a function of earlier ops. They are cast to `dtype`, except the condition of a `where`."""
         row = function_named(function)
-        is_undefined = (
-            not row.integer_range if is_integral(dtype) else is_complex(dtype) and not row.complex_form
-        )
-        if is_undefined or len(arguments) != row.arity:
+        if not row.takes(dtype) or len(arguments) != row.arity:
             raise TypeError(f"{function} is not defined for {len(arguments)} arguments of {dtype}")
         condition = arguments[:1] if function == "where" else ()
         cast = tuple(self.cast(x, dtype) for x in arguments[len(condition) :])
+        if function in ("floor", "ceil", "round") and is_integral(dtype):
+            return cast[0]
         if function in ("conj", "real") and not is_complex(dtype):
             return cast[0]
         if function == "imag" and not is_complex(dtype):

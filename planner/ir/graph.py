@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from ..errors import DoesNotFit
+from ..errors import DoesNotFit, OutOfRange
 from .network import Network, Operand
 from .ops import Contract
 
@@ -45,6 +45,26 @@ class Gradient(NamedTuple):
     dtype: str  # if this is real and the computation is not, the real part is taken
 
 
+class Requirement(NamedTuple):
+    """What a guard's scalar must meet, and the error if it does not. A NaN meets nothing."""
+
+    message: str
+    highest: int | None = 0
+    lowest: int | None = None
+    positions: int | None = None  # if the scalar is a subscript, its axis's size. The scalar ends the message
+
+    @property
+    def is_position(self) -> bool:
+        return self.positions is not None
+
+    def check(self, value: float) -> None:
+        if (self.highest is None or value <= self.highest) and (self.lowest is None or value >= self.lowest):
+            return
+        if self.is_position:  # float64 holds it exactly up to 15 digits
+            raise OutOfRange(f"{self.message} {value:.15g}")
+        raise DoesNotFit(self.message)
+
+
 class Graph(NamedTuple):
     """Nodes in an order in which they can run. Only what the outputs need is computed.
 
@@ -68,8 +88,8 @@ class Graph(NamedTuple):
     inputs: tuple[tuple[str, Operand], ...]  # each with its name
     nodes: tuple[Node, ...]
     outputs: tuple[str, ...]
-    # The scalar outputs that are positive or NaN if an integer has overflowed, each with its message.
-    guards: tuple[tuple[str, str], ...] = ()
+    # The float64 scalars among the outputs that show an integer's overflow, or a position out of range.
+    guards: tuple[tuple[str, Requirement], ...] = ()
     gradients: tuple[Gradient, ...] = ()
     cotangents: tuple[tuple[str, str], ...] = ()  # each differentiated value, and the input that seeds it
 
@@ -96,10 +116,9 @@ class Graph(NamedTuple):
         return self._replace(nodes=tuple(x._replace(path=path) if x.op.has_path else x for x in self.nodes))
 
     def require_fit(self, scalar_of: Callable[[str], float]) -> None:
-        """Raise `DoesNotFit` if a guard has failed. `scalar_of` reads an output after the graph has run."""
-        for output, failure in self.guards:
-            if not scalar_of(output) <= 0:
-                raise DoesNotFit(failure)
+        """Raise the error of the first guard that has failed. `scalar_of` reads an output after a run."""
+        for output, requirement in self.guards:
+            requirement.check(scalar_of(output))
 
 
 def needed_nodes(nodes: Sequence[Node], outputs: Iterable[str]) -> tuple[Node, ...]:

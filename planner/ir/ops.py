@@ -1,6 +1,7 @@
 """The kinds of op that a graph's nodes have. Each knows its result, how it may be sliced and its derivatives.
 
-`Contract` and `MapReduce` have derivatives. `transforms/decompose.py` rewrites the others into those two.
+`indexing.py` and `fold.py` have those that address elements by position. The scaled ops here have no
+derivatives, and `transforms/rescale.py` rewrites them into ops that do.
 """
 
 from collections.abc import Sequence
@@ -47,6 +48,10 @@ class Contract(Network):
     def reduction(self) -> str:
         return self.semiring.plus
 
+    @property
+    def differentiable(self) -> Sequence[int]:
+        return range(len(self.operands))  # an equation of integers has gradients too
+
     def exchange(self, index: int, operand: Operand) -> "Contract":
         """Return the einsum that makes operand `index` from `operand`, which broadcasts to the result."""
         return self.replace(
@@ -58,7 +63,6 @@ class Contract(Network):
         )
 
     def weights(self) -> Derivative | None:
-        """Return the op whose result this one's derivatives also read, if there is one."""
         return None if self.is_ordinary else self._as_map_reduce().weights()
 
     def vjp(self, index: int, cotangent: Operand, dtype: str) -> Derivative:
@@ -85,7 +89,7 @@ class Contract(Network):
         """Return the result's tangent for a tangent of operand `index`, in which an einsum is linear."""
         if not self.is_ordinary:
             return self._as_map_reduce().jvp(index, tangent)
-        tangent = tangent._replace(conjugate=self.operands[index].conjugate)
+        tangent = self.operands[index].over(tangent)
         op = self.replace(operands=_put(self.operands, index, tangent))
         return Derivative(op, _in_place_of(index, len(self.operands)))
 
@@ -113,6 +117,10 @@ class MapReduce(Network):
     def reduction(self) -> str:
         return self.expr.reduction
 
+    @property
+    def differentiable(self) -> Sequence[int]:
+        return [i for i in super().differentiable if i not in self.detached]
+
     def weights(self) -> Derivative | None:
         """Return the op that sums the terms' weights, by which a max, a min or a logsumexp shares a gradient.
 
@@ -131,7 +139,9 @@ class MapReduce(Network):
         """Return the gradient for operand `index`, in `dtype`."""
         from .derivative import gradient_expr
 
-        expr = gradient_expr(self.expr, len(self.operands), index, dtype, self.operands[index].conjugate)
+        expr = gradient_expr(
+            self.expr, len(self.operands), index, dtype, self.operands[index].conjugate, self.masked
+        )
         op = self._derivative(cotangent, self.broadcast_axes(cotangent.shape), expr)
         return _pruned(
             op.replace(output=self.terms[index], dtype=dtype, wide=False, out_dtype=""), len(self.operands)
@@ -141,7 +151,7 @@ class MapReduce(Network):
         """Return the result's tangent for a tangent of operand `index`."""
         from .derivative import tangent_expr
 
-        tangent = tangent._replace(conjugate=self.operands[index].conjugate)
+        tangent = self.operands[index].over(tangent)
         count = len(self.operands)
         return _pruned(
             self._derivative(tangent, self.terms[index], tangent_expr(self.expr, count, index)), count

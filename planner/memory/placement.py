@@ -86,7 +86,9 @@ def overwritable(node: Node, last_read: Collection[str]) -> str | None:
         return None
     aligned = {name: name in last_read for name in node.reads}
     for name, term, operand in zip(node.reads, network.terms, network.operands):
-        aligned[name] &= term == network.output and operand.dtype == network.result.dtype
+        aligned[name] &= (
+            term == network.output and operand.dtype == network.result.dtype and not operand.window
+        )
     return next((name for name in aligned if aligned[name]), None)
 
 

@@ -40,7 +40,7 @@ def estimate_seconds(stage: Stage, target: Target) -> float:
     """Estimate a stage's time, with its reads and writes. The figure ranks choices and predicts nothing."""
     seconds = steps_seconds(stage, _streaming(target))
     for node in stage.used_inputs:
-        seconds += stage.runs(node) * _file_seconds(stage, node, stage.steps.inputs[node].memory_order)
+        seconds += stage.runs(node) * _file_seconds(stage, node, stage.steps.inputs[node].stored.memory_order)
     c_order = range(len(stage.network.output))
     return seconds + stage.blocks * _file_seconds(stage, stage.steps.result, c_order)
 
@@ -68,7 +68,7 @@ def _file_seconds(stage: Stage, node: int, order: Sequence[int]) -> float:
 
     `order` has the file's axes, slowest first.
     """
-    block, whole = stage.shape(node, stage.extents), stage.shape(node, stage.network.extents)
+    block, whole = (stage.stored_shape(node, x) for x in (stage.extents, stage.network.extents))
     fastest_sliced = max((i for i, axis in enumerate(order) if block[axis] < whole[axis]), default=0)
     calls = prod([block[axis] for axis in order[:fastest_sliced]])
     return capped_float(stage.sizes[node]) / _FILE_BYTES_PER_SECOND + capped_float(calls) * _FILE_CALL_SECONDS
@@ -90,7 +90,8 @@ class Slicer:
 
     def __init__(self, network: Network, tree: Tree, epilogue: Epilogue = NO_EPILOGUE) -> None:
         self.network, self.tree, self.epilogue = network, tree, epilogue
-        self._steps: dict[str | None, StageSteps] = {}  # by the accumulator's dtype, which is all that varies
+        # By the accumulator's dtype and the operands that are read, which is all that varies.
+        self._steps: dict[tuple[str | None, Sequence[int]], StageSteps] = {}
 
     def stage(self, chunks: dict[int, int]) -> Stage:
         """Return the stage that slices each label of `chunks` by that many indices."""
@@ -102,9 +103,10 @@ class Slicer:
         if summed:
             terms = prod(ceil_div(network.extents[label], chunk) for label, chunk in summed)
             accumulator_dtype = double(network.dtype) if terms > _LONG_SUM else accumulator(network.dtype)
-        if accumulator_dtype not in self._steps:
-            self._steps[accumulator_dtype] = build_steps(network, self.tree, self.epilogue, accumulator_dtype)
-        return Stage(network, self._steps[accumulator_dtype], (*outer, *summed))
+        key = accumulator_dtype, network.operands_read([x.label for x in slices])
+        if key not in self._steps:
+            self._steps[key] = build_steps(network, self.tree, self.epilogue, *key)
+        return Stage(network, self._steps[key], (*outer, *summed))
 
     def seconds(self, stage: Stage) -> float:
         return estimate_seconds(stage, self.tree.problem.target)
@@ -155,6 +157,9 @@ class Slicer:
             largest = heapq.nlargest(_LARGEST_TENSORS, used, key=stage.sizes.__getitem__)
             axes = tuple(label for node in largest for label in stage.steps.nodes[node].axes)
             labels = self.network.sliceable([x for x in labels_of(axes) if stage.extents[x] > 1])
+            if not labels and self.network.lookups:  # a smaller slice of another label may reach less of them
+                others = labels_of(tuple(x for node in stage.steps.nodes for x in node.axes))
+                labels = self.network.sliceable([x for x in others if stage.extents[x] > 1])
             if not labels or 2 * count > MAX_SLICES:
                 return
             stage = self._best_halving(stage, labels)

@@ -1,14 +1,15 @@
 """A stage: a network's steps under a choice of slices, with its loops, live tensors and strides."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from math import prod
+from math import gcd, prod
 from typing import NamedTuple
 
-from ..dtypes import HALF_TYPES, SCALED, accumulator, fits_half, is_complex, itemsize, real
+from ..dtypes import COUNTER, HALF_TYPES, SCALED, accumulator, fits_half, is_complex, itemsize, real
 from ..fork_safety import cached_property
-from ..ir.network import Network, labels_of
+from ..ir.network import Lookup, Network, labels_of
 from ..ir.ops import ScaledContract
+from ..ir.window import Window
 from ..rounding import ceil_div
 from ..steps.contraction import ALIGNMENT, Contraction, Strided, dense_strides
 from ..steps.step import StageStep, StageSteps
@@ -28,6 +29,7 @@ class Layout(NamedTuple):
 
     strides: tuple[int, ...]  # in elements, for each axis
     alignment: int = ALIGNMENT  # bytes that divide its address
+    start: int = 0  # elements from that address to the block that a slice needs
 
 
 def dense_layout(shape: Sequence[int], order: Sequence[int]) -> Layout:
@@ -78,10 +80,31 @@ class Stage:
     @cached_property
     def extents(self) -> tuple[int, ...]:
         """Each label's size in a full slice."""
+        return self.extents_of({label: range(chunk) for label, chunk in self.slices})
+
+    def extents_of(self, ranges: dict[int, range]) -> tuple[int, ...]:
+        """Return each label's size in the slice with these ranges."""
         extents = list(self.network.extents)
-        for label, chunk in self.slices:
-            extents[label] = chunk
+        for label, span in self._with_followers(ranges).items():
+            extents[label] = len(span)
         return tuple(extents)
+
+    @cached_property
+    def _followers(self) -> list[Lookup]:
+        """The lookups whose positions follow a sliced label."""
+        sliced = {x.label for x in self.slices}
+        return [x for x in self.network.lookups if x.follows and not sliced.isdisjoint(x.follows.variables)]
+
+    def _with_followers(self, ranges: dict[int, range]) -> dict[int, range]:
+        """Add the range that each follower's positions reach. All slices of one shape get the same length."""
+        extents = self.network.extents
+        for label, follows, divisor in self._followers:
+            assert follows
+            span = follows.span(lambda x: ranges.get(x, range(extents[x])))  # noqa: B023 - it is called at once
+            length = min(extents[label], ceil_div(len(span) - 1, divisor) + 1)
+            start = min(max(span.start // divisor, 0), extents[label] - length)
+            ranges = ranges | {label: range(start, start + length)}
+        return ranges
 
     def ranges(self, position: int) -> dict[int, range]:
         """Return each sliced label's indices in the slice with this number, outermost loop first."""
@@ -92,16 +115,25 @@ class Stage:
         return dict(reversed(found.items()))
 
     def box(self, node: int, ranges: dict[int, range]) -> Box:
-        """Return the block of a node that the slice with these ranges covers."""
-        return tuple(
+        """Return the block of a node's stored array that the slice with these ranges needs."""
+        ranges = self._with_followers(ranges)
+        box = tuple(
             range(1) if label is None else ranges.get(label, range(self.network.extents[label]))
             for label in self.steps.nodes[node].axes
         )
+        return self.windows[node].box(box) if node in self.windows else box
+
+    @cached_property
+    def windows(self) -> dict[int, Window]:
+        """The window of each input that is a view. The blocks of neighbouring slices may overlap in those."""
+        return {node: x.window for node, x in enumerate(self.steps.inputs) if x.window}
 
     @cached_property
     def depths(self) -> list[int]:
         """The number of outer loops that each node depends on. It is invariant in the deeper ones."""
         depth: dict[int | None, int] = {label: i for i, (label, _) in enumerate(self.slices, 1)}
+        for label, follows, _ in self._followers:
+            depth[label] = max(depth.get(x, 0) for x in (follows.variables if follows else ()))
         depths = [max([depth.get(label, 0) for label in node.axes], default=0) for node in self.steps.nodes]
         for step in self.steps.body:
             depths[step.output] = max([depths[node] for node in step.operands], default=0)
@@ -149,6 +181,10 @@ class Stage:
     def bytes_of(self, node: int, extents: Sequence[int]) -> int:
         """Return a node's bytes in a slice with these extents, with its trailer if it has one."""
         axes, dtype, _ = self.steps.nodes[node]
+        if dtype == COUNTER:
+            return 0
+        if node in self.windows:
+            return itemsize(dtype) * prod(self.stored_shape(node, extents))
         size = itemsize(dtype) * prod([extents[label] for label in axes if label is not None])
         if self._has_trailers and size and self._is_intermediate(node):
             from ..steps.scaled import with_trailer  # imported late, since most jobs have no scaled steps
@@ -170,6 +206,11 @@ class Stage:
         nodes, inputs = self.steps.nodes, [x for x in step.operands if x < len(self.steps.inputs)]
         return sum(copy_bytes(self.sizes[x], nodes[x].dtype, self.network.dtype) for x in inputs)
 
+    def work_bytes(self, step: StageStep) -> int:
+        """Return the scratch that a step cannot do without, in a full slice. `live_bytes` includes it."""
+        operands = len(step.operands) - len(self.steps.counters)
+        return self.network.work_bytes(self.extents, operands) if step.lookups else 0
+
     @cached_property
     def sizes(self) -> list[int]:
         """Each node's bytes in a full slice."""
@@ -177,7 +218,7 @@ class Stage:
 
     @cached_property
     def live_bytes(self) -> list[int]:
-        """The bytes that are live during each step of `order`, without scratch."""
+        """The bytes that are live during each step of `order`, with only the scratch that it must have."""
         sizes, inputs = self.sizes, self.used_inputs
         alive = {*inputs, *self.reused}
         live = sum(sizes[node] for node in alive)
@@ -191,7 +232,7 @@ class Stage:
             if step.output not in alive:
                 alive.add(step.output)
                 live += sizes[step.output]
-            during.append(live + self._copied_bytes(step) if self._has_trailers else live)
+            during.append(live + (self._copied_bytes(step) if self._has_trailers else self.work_bytes(step)))
             live -= sum(sizes[node] for node in step.reads if node not in never_freed)
         return during
 
@@ -202,13 +243,16 @@ class Stage:
     def labels(self, step: StageStep) -> tuple[int, ...]:
         """Return the labels that a step loops over, kept or summed."""
         nodes = self.steps.nodes
-        return labels_of(tuple(label for node in (*step.operands, step.output) for label in nodes[node].axes))
+        axes = (label for node in (*step.operands, step.output) for label in nodes[node].axes)
+        return labels_of(tuple([label for label in axes if label not in step.lookups]))
 
     def matrix_sizes(self, step: StageStep) -> tuple[int, int, int, int]:
         """Return batch, M, N and K of a step's pair in a full slice, without building a `Contraction`."""
         nodes, extents = self.steps.nodes, self.extents
         first, second, *_ = [nodes[node].axes for node in step.operands[:2]] + [(), ()]
         kept = nodes[step.output].axes
+        if step.lookups:
+            return prod([extents[label] for label in self.labels(step)]), 1, 1, 1
         batch = m = n = k = 1
         for label in labels_of(first + second):
             if label not in kept:
@@ -226,10 +270,41 @@ class Stage:
     def shape(self, node: int, extents: Sequence[int]) -> list[int]:
         return [1 if label is None else extents[label] for label in self.steps.nodes[node].axes]
 
+    def stored_shape(self, node: int, extents: Sequence[int]) -> list[int]:
+        """Return the shape of a node's `box` in a slice with these extents."""
+        shape = self.shape(node, extents)
+        return self.windows[node].box_shape(shape) if node in self.windows else shape
+
     def dense(self, node: int, extents: Sequence[int]) -> Layout:
         """Return the layout of an intermediate, or of an input that is loaded from elsewhere."""
-        shape, inputs = self.shape(node, extents), self.steps.inputs
-        return dense_layout(shape, inputs[node].memory_order if node < len(inputs) else range(len(shape)))
+        shape, inputs = self.stored_shape(node, extents), self.steps.inputs
+        if self.steps.nodes[node].dtype == COUNTER:
+            return Layout((1,), alignment=1)
+        return dense_layout(
+            shape, inputs[node].stored.memory_order if node < len(inputs) else range(len(shape))
+        )
+
+    def in_place(self, layouts: Mapping[int, Layout]) -> dict[int, Layout]:
+        """Return the layouts of an unsliced stage's inputs, each of which is given by its array's address.
+
+        Those that `layouts` lacks are dense.
+        """
+        found = dict(layouts)
+        for node in self.windows:
+            array = self.steps.inputs[node].stored
+            layout = found.get(node) or dense_layout(array.shape, array.memory_order)
+            found[node] = layout._replace(
+                start=sum(x.start * n for x, n in zip(self.box(node, {}), layout.strides))
+            )
+        return found
+
+    def offset(self, node: int, extents: Sequence[int], layouts: Mapping[int, Layout]) -> int:
+        """Return the bytes from the address that a node is given by to its element whose indices are all 0."""
+        if node not in self.windows:
+            return 0
+        layout = layouts.get(node) or self.dense(node, extents)
+        first = self.windows[node].first_element(self.shape(node, extents), layout.strides)
+        return (layout.start + first) * itemsize(self.steps.nodes[node].dtype)
 
     def _compute_dtype(self, step: StageStep) -> str:
         """Return the real type to which a step casts its operands before it multiplies them."""
@@ -258,14 +333,20 @@ class Stage:
 
         def strided(node: int) -> Strided:
             layout = layouts.get(node) or self.dense(node, extents)
-            strides = dict.fromkeys(labels, 0)
-            for label, stride in zip(nodes[node].axes, layout.strides):
-                if label is not None:
-                    strides[label] += stride  # a repeated label adds up: that is the diagonal
-            _, dtype, conjugate = nodes[node]
+            axes, dtype, conjugate = nodes[node]
+            own, alignment = layout.strides, layout.alignment
+            if node in self.windows:
+                own = tuple(self.windows[node].strides(own, len(axes)))
+                alignment = gcd(alignment, self.offset(node, extents, layouts))
             if is_complex(dtype) and not (step.expr or is_complex(self.network.dtype)):  # the real part
-                return Strided(real(dtype), tuple(2 * x for x in strides.values()), False, layout.alignment)
-            return Strided(dtype, tuple(strides.values()), conjugate, layout.alignment)
+                dtype, own, conjugate = real(dtype), tuple(2 * x for x in own), False
+            strides, lookups = dict.fromkeys(labels, 0), []
+            for label, stride in zip(axes, own):
+                if label in step.lookups:
+                    lookups.append((extents[label], stride))
+                elif label is not None:
+                    strides[label] += stride  # a repeated label adds up: that is the diagonal
+            return Strided(dtype, tuple(strides.values()), conjugate, alignment, tuple(lookups))
 
         return Contraction(
             tuple(extents[label] for label in labels),
@@ -274,4 +355,5 @@ class Stage:
             compute,
             None if step.addend is None else strided(step.addend),
             step.expr,
+            "" if self.network.is_scaled else step.action,
         ).merged()

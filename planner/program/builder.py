@@ -3,9 +3,12 @@
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
-from ..dtypes import HALF_TYPES, bounds, is_complex, is_integral, real
+from ..dtypes import HALF_TYPES, accumulator, bounds, is_complex, is_integral, real
 from ..ir.functions import function_named
+from ..ir.graph import Requirement
+from ..ranges import Range
 from .formulas import (
+    CAST,
     Formula,
     Item,
     Number,
@@ -15,16 +18,19 @@ from .formulas import (
     folded,
     labels_in,
     reads_of,
+    rounded_number,
     varies,
 )
-from .integers import without_wrapping
+from .integers import summed_without_wrapping, without_wrapping
 from .syntax import Indices, SourceLocation
-from .values import BoundOp, Labels, Read, ValueTable, elements
+from .values import BoundOp, Labels, RangeGuard, Read, ValueTable, elements
 
 # A formula past either limit is split. A kernel has 4 KiB of parameters, and a gradient adds 3 reads.
 _MOST_READS = 24
 _MOST_FUNCTIONS = 100
 _CHEAP = {"negative", "conj", "real", "imag", "add", "subtract", "multiply"}  # compared with a load
+# The memory limit by which a program is compiled if the user sets none: what a large graphics card has.
+_ASSUMED_MEMORY = 16 << 30
 
 
 class Factor(NamedTuple):
@@ -66,9 +72,12 @@ class FormulaBuilder:
         sized: Collection[str],
         repeats: bool,
         policy: StoragePolicy,
+        memory_limit: int | None,
     ) -> None:
         """Start a statement. `sized` has the indices whose size is not 1. `repeats` is True in a loop."""
         self.values, self.repeats, self.policy = values, repeats, policy
+        self.memory = memory_limit or _ASSUMED_MEMORY
+        self.guards: list[RangeGuard] = []  # for the statement's value to carry
         self._target, self._sized_target = target, {x for x in target if x in sized}
 
     def stays_wide(self, dtype: str, assigned: bool) -> bool:
@@ -80,21 +89,72 @@ class FormulaBuilder:
         read = store(bound) if self.policy.wraps else without_wrapping(self.values, bound, store)
         return read._replace(dtype=bound.op.dtype)
 
+    def summed(self, store: Callable[[str], Read], source: Read, terms: int, dtype: str) -> Read:
+        """Store sums of up to `terms` of a source's elements, by an op that `store` makes for a dtype."""
+        if not is_integral(dtype) or dtype == "bool":
+            return store(accumulator(dtype))._replace(dtype=dtype)
+        total = self.range_of(source).summed(terms).union(Range.only(0))
+        return summed_without_wrapping(self.values, store, total, dtype)._replace(dtype=dtype)
+
+    def require(self, bound: BoundOp, requirement: Requirement) -> None:
+        """Fail the job unless an op's scalar result meets a requirement."""
+
+        def store(own: BoundOp) -> Read:
+            self.guards.append(self.values.guard(own, requirement))
+            return Read(self.guards[-1].scalar, (), "float64")
+
+        if requirement.is_position:  # it only reads them
+            store(bound)
+        else:
+            self.guards += self.held(bound, store).value.guards
+
+    def range_of(self, item: Item) -> Range:
+        """Return bounds on the elements of an item of integers."""
+        if isinstance(item, Number):
+            return Range.only(int(item.value.real))
+        if isinstance(item, Read):
+            found = item.value.bounds
+        elif item.dtype == "bool" or not is_integral(
+            common_dtype(item.arguments[item.function == "where" :])
+        ):
+            return Range.of(item.dtype)
+        else:
+            rule = (lambda x: x) if item.function == CAST else function_named(item.function).integer_range
+            assert rule
+            found = rule(*map(self.range_of, item.arguments))
+        is_held_wider = item.dtype in self.values.guarded and not self.policy.wraps
+        is_cast = isinstance(item, Formula) and item.function == CAST
+        return (
+            found
+            if found.within(Range.of(item.dtype)) or (is_held_wider and not is_cast)
+            else Range.of(item.dtype)
+        )
+
     def apply(
         self, function: str, arguments: Sequence[Item], place: SourceLocation, dtype: str | None = None
     ) -> Item:
         """Return a function of some items, folded if all are numbers. `dtype` overrides its precision."""
-        if not function_named(function).complex_form and is_complex(common_dtype(arguments)):
-            raise place.error(f"{function} needs real numbers; take abs or real first")
+        row, own = function_named(function), dtype_for(function, arguments)
+        if not row.takes(own):
+            needed = "real numbers; take abs or real first"
+            if not row.takes("float64"):
+                needed = f"bools or integers, not {own}; put each comparison in brackets, as in (x[i] > 0) & (y[i] > 0)"
+            raise place.error(f"{row.symbol or function} needs {needed}")
         numbers = [x.value for x in arguments if isinstance(x, Number)]
         if len(numbers) == len(arguments):
             try:
                 return folded(function, numbers)
             except (ArithmeticError, ValueError):
                 raise place.error("these numbers have no finite result within the range of float64") from None
-        own = dtype_for(function, arguments)
         dtype = own if dtype is None else dtype if is_complex(own) else real(dtype)
         require_fit(numbers, dtype, place)
+        if row.is_test and any(
+            isinstance(x, Read) and x.value.array.dtype == dtype in HALF_TYPES for x in arguments
+        ):
+            # As in NumPy, a stored half type equals the number that it was made from.
+            arguments = [
+                Number(rounded_number(x.value.real, dtype)) if isinstance(x, Number) else x for x in arguments
+            ]
         first = arguments[0]
         if function in ("conj", "real") and not is_complex(dtype):
             return first
@@ -102,9 +162,9 @@ class FormulaBuilder:
             return first._replace(conjugate=not first.conjugate)
         if any(map(varies, arguments)):
             arguments = [self.stored(x) if self.is_worth_hoisting(x) else x for x in arguments]
-        return self._short_enough(Formula(function, tuple(arguments), dtype))
+        return self.short_enough(Formula(function, tuple(arguments), dtype))
 
-    def _short_enough(self, formula: Formula) -> Formula:
+    def short_enough(self, formula: Formula) -> Formula:
         """Store the longest arguments of a formula until it fits in one kernel."""
         while len(formula.reads) > _MOST_READS or formula.length > _MOST_FUNCTIONS:
             longest = max((x for x in formula.arguments if isinstance(x, Formula)), key=lambda x: x.length)
@@ -134,8 +194,13 @@ class FormulaBuilder:
     def layout(self, items: Sequence[Item], kept: Collection[str] | None = None) -> Labels:
         """Return a stored value's labels, in the target's order if possible, or else the largest read's."""
         reads = sorted((x for item in items for x in reads_of(item)), key=lambda x: -x.value.array.bytes)
-        labels = dict.fromkeys(x for read in reads for x in read.sizes if kept is None or x in kept)
-        if self._sized_target <= labels.keys() <= set(self._target):
+        return self.in_target_order(
+            dict.fromkeys(x for read in reads for x in read.sizes if kept is None or x in kept)
+        )
+
+    def in_target_order(self, labels: Collection[str]) -> Labels:
+        """Return these labels as the target has them, if they are the target's, or else as they are."""
+        if self._sized_target <= set(labels) <= set(self._target):
             return tuple(index if index in labels else None for index in self._target)
         return tuple(labels)
 
@@ -146,15 +211,30 @@ class FormulaBuilder:
         reduction: str = "sum",
         dtype: str | None = None,
         assigned: bool = False,
+        detached: bool = False,
     ) -> Read:
         """Store an item as one op, reduced in `dtype` to the labels in `kept`.
 
-        `assigned` says that the result becomes the statement's target with no further work.
+        `assigned` says that the result becomes the statement's target with no further work. With `detached`,
+        derivatives take it for a constant.
         """
         assert not isinstance(item, Number)
         dtype = dtype or item.dtype
         wide, expr = self.stays_wide(dtype, assigned), expr_of(item, dtype, reduction)
         bound = BoundOp.of(reads_of(item), self.layout([item], kept), dtype, expr, wide=wide)
+        if detached:
+            bound = bound.replace(detached=frozenset(range(len(bound.reads))))
+        read = self.held(bound, self.values.shared)
+        if kept is None and is_integral(dtype) and dtype == item.dtype and not read.value.range:
+            read.value.range = self.range_of(item)  # which may show that a subscript needs no guard
+        return read
+
+    def as_read(self, item: Item) -> Read:
+        return item if isinstance(item, Read) else self.stored(item)
+
+    def rounded(self, item: Read | Formula, half: str) -> Read:
+        """Store an item in a half type."""
+        bound = BoundOp.of(reads_of(item), self.layout([item]), half, expr_of(item, half, "sum"))
         return self.held(bound, self.values.shared)
 
 

@@ -5,20 +5,22 @@ from cmath import isnan
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
-from ..dtypes import is_complex
+from ..dtypes import is_complex, is_integral
 from ..errors import EinsumError, NotConverged
-from ..ir.graph import Graph, subgraph
+from ..ir.graph import Graph, needed_nodes, subgraph
 from ..ir.network import Operand
+from ..ir.ops import Contract, MapReduce
 from ..options import Options
 from ..promotion import dtype_towards, promote, result_dtype, widened_for
 from ..ranges import SAFE_IN_INT64, Range, asks_for_wrapping, guarded_dtypes
 from ..text import plural
 from .builder import StoragePolicy
-from .checks import require_sizes, spell
 from .formulas import Number, common_dtype
 from .integers import require_within
-from .lowering import StatementLowering, Variable, Variables
+from .lowering import StatementLowering
 from .source import ProgramSource, needed_for
+from .spelling import spell
+from .syntax import Tensor
 from .values import (
     BoundOp,
     ProductPath,
@@ -30,6 +32,7 @@ from .values import (
     needed,
     readers_of,
 )
+from .variables import Variable, Variables
 
 T = TypeVar("T")
 
@@ -121,6 +124,8 @@ class CompiledProgram:
         self.saved: SavedDecisions | None = None  # set by `program_from_json`
         self._fixed = {name: x for name, x in inputs.items() if name not in program.carried}
         self._hoisted: dict[Value, None] = {}  # the loop-invariant values that iterations read
+        self._hoisted_guards: dict[RangeGuard, None] = {}  # those whose scalars are loop-invariant
+        self._masked = _masked_kinds(program)
         self.bodies: list[Phase] = []
         self._states: list[LoopState] = [tuple((name, _nameless(inputs[name])) for name in program.carried)]
         self._cycle_start: int | None = None  # the index of the body that follows the last of `bodies`
@@ -134,7 +139,11 @@ class CompiledProgram:
             )
             self.final_phases = [self._phase(variables, program.outputs, is_last=True)]
         roots = list(self._hoisted)
-        self.setup = self._graph({x.name: x for x in roots}, lambda _: False) if roots else None
+        self.setup = (
+            self._graph({x.name: x for x in roots}, lambda _: False, self._hoisted_guards)
+            if roots or self._hoisted_guards
+            else None
+        )
 
     @property
     def numbers(self) -> dict[str, tuple[complex, str]]:
@@ -145,6 +154,20 @@ class CompiledProgram:
     def phases(self) -> list[Phase]:
         """Every graph that may run, in order."""
         return [*([self.setup] if self.setup else []), *self.bodies, *self.final_phases]
+
+    def keeps_dtype(self, name: str, dtype: str) -> bool:
+        """Return whether an input is exempt from `dtype` and `out_dtype`, as the integers of a subscript are."""
+        return name in self.program.positional and is_integral(dtype)
+
+    def least_axis_indexed_by(self, name: str) -> int | None:
+        """Return the size of the shortest axis whose computed positions depend on an input."""
+        sizes = []
+        for graph, _, _ in self.phases:
+            for output, requirement in graph.guards:
+                is_read = any(name in x.reads for x in needed_nodes(graph.nodes, [output]))
+                if requirement.is_position and is_read:
+                    sizes.append(requirement.positions or 0)
+        return min(sizes, default=None)
 
     def options_for(self, phase: Phase, options: Options) -> Options:
         """Return the options with which to plan a phase: its number of runs, and its saved plan."""
@@ -170,6 +193,7 @@ class CompiledProgram:
             *casting,
             *rounding,
             *numbers,
+            *(f"the size of {index} is {size}" for index, size in sorted(self.program.sizes.items())),
             *(f"{x.target} {x.function or 'is'} {spell(x.value)}" for x in statements),
         ]
 
@@ -215,7 +239,7 @@ class CompiledProgram:
                 reads = tuple(names.get(x, x) for x in node.reads)
                 nodes.append(node._replace(name=names[node.name], reads=reads))
                 origins[names[node.name]] = own_origins[node.name]
-            guards += [(names[output], failure) for output, failure in graph.guards]
+            guards += [(names[output], requirement) for output, requirement in graph.guards]
             latest |= {name: names[output] for name, output in makes.items()}
         outputs = {name: latest[name] for name in self.program.outputs}
         graph = subgraph(nodes, (*outputs.values(), *dict(guards)), arrays)
@@ -227,11 +251,13 @@ class CompiledProgram:
         fetch: Callable[[str], complex],
         done: int = 0,
         finished: Callable[[int], None] = lambda _: None,
+        tested: Callable[[int, Sequence[complex]], None] = lambda *_: None,
     ) -> int:
         """Run everything before the final phase, and return the number of iterations.
 
         The first `done` iterations are skipped. `run` runs a phase and keeps its results, and `fetch` reads a
         scalar from those by name. `finished` is told the count after each iteration that another may follow.
+        `tested` is told the count and the condition's sides, after each iteration of a loop that has one.
         """
         until, sides = self.program.until, []
         if self.setup:
@@ -240,6 +266,8 @@ class CompiledProgram:
             run(self.body(done))
             done += 1
             sides = [fetch(name) for name in self.program.tested]
+            if until:
+                tested(done, sides)
             if until and any(map(isnan, sides)):
                 raise NotConverged(f"a side of {until.text} is NaN after {plural(done, 'iteration')}")
             if until and getattr(operator, until.comparison)(*sides):
@@ -281,13 +309,12 @@ class CompiledProgram:
         last_read = {tensor.name: place for place, x in enumerate(statements) for tensor in x.tensors}
         for place, statement in enumerate(statements):
             target = statement.target
-            require_sizes(statement, variables.shapes(statement.tensors))
             self._values.origin = f"{target.place.line}: {target}"
             # Each statement is needed, so one whose variable no later statement reads makes an output.
             is_output = is_last and last_read.get(target.name, place) <= place
             policy = StoragePolicy(wraps=bool(self.dtype), is_output=is_output)
             variables[target.name] = StatementLowering(
-                statement, variables, self._values, self._options, self._repeats, policy
+                statement, variables, self._values, self._options, self._repeats, policy, self.program.sizes
             ).assigned()
             if target.name in self.program.tested and is_complex(_array_of(variables[target.name]).dtype):
                 raise target.place.error("a condition compares real numbers; take abs or real first")
@@ -304,6 +331,8 @@ class CompiledProgram:
         is_number = isinstance(given, StoredNumber)
         array = given if isinstance(given, Operand) else Operand((), given.dtype)
         variable = Variable.whole(self._values.given(name, array, varies, is_number))
+        if self.keeps_dtype(name, array.dtype):
+            return variable
         dtype = array.dtype if is_number else self.dtype or array.dtype
         if promote([array.dtype, dtype]) != dtype:
             variable = self._narrowed(name, variable, dtype)
@@ -357,7 +386,9 @@ class CompiledProgram:
             if is_given(value) or is_taken or dtype != stored.dtype or stored != Variable.whole(value):
                 value = self._copy(name, view, dtype)
             roots[name] = value
-        wanted = [*roots.values(), *(x.scalar for x in _guards(list(roots.values()), is_given))]
+        guards = _guards(list(roots.values()), is_given)
+        self._hoisted_guards |= dict.fromkeys(x for x in guards if is_given(x.scalar))
+        wanted = [*roots.values(), *(x.scalar for x in guards if not is_given(x.scalar))]
         self._hoisted |= dict.fromkeys(x for x in needed(wanted, is_given) if is_given(x) and x.definition)
         return self._graph(roots, is_given)
 
@@ -383,17 +414,38 @@ class CompiledProgram:
             require_within(self._values, copy, read, Range.of(dtype), failure)
         return copy
 
-    def _graph(self, roots: Mapping[str, Value], is_given: Callable[[Value], bool]) -> Phase:
-        guards = _guards(list(roots.values()), is_given)
+    def _graph(
+        self, roots: Mapping[str, Value], is_given: Callable[[Value], bool], more: Collection[RangeGuard] = ()
+    ) -> Phase:
+        """Return the phase that makes the roots, and checks their guards and `more`."""
+        guards = [x for x in _guards(list(roots.values()), is_given, more) if not is_given(x.scalar)]
         values = [*roots.values(), *(x.scalar for x in guards)]
         origins = {x.name: x.origin for x in needed(values, is_given)}
-        graph = graph_of(values, is_given)._replace(guards=tuple((x.scalar.name, x.failure) for x in guards))
+        graph = graph_of(values, is_given)
+        nodes = tuple(
+            x._replace(op=x.op.replace(masked=True)) if type(x.op) in self._masked else x for x in graph.nodes
+        )
+        graph = graph._replace(nodes=nodes, guards=tuple((x.scalar.name, x.requirement) for x in guards))
         return Phase(graph, {name: x.name for name, x in roots.items()}, origins)
 
 
-def _guards(roots: Sequence[Value], is_given: Callable[[Value], bool]) -> list[RangeGuard]:
-    """Return the guards of every value that is made for these roots, in the values' order."""
-    return [guard for x in needed(roots, is_given) if not is_given(x) for guard in x.guards]
+def _guards(
+    roots: Sequence[Value], is_given: Callable[[Value], bool], more: Collection[RangeGuard] = ()
+) -> list[RangeGuard]:
+    """Return the guards of every value that is made for these roots and for `more`, in the values' order."""
+    made = (x for x in needed([*roots, *(x.scalar for x in more)], is_given) if not is_given(x))
+    return list(dict.fromkeys([*(guard for x in made for guard in x.guards), *more]))
+
+
+def _masked_kinds(program: ProgramSource) -> tuple[type, ...]:
+    """Return the kinds of op whose gradients must keep out the NaN of a branch that `where` has not taken.
+
+    For a product that costs two more passes. They are spent where a condition reads data, as a test for gaps
+    does, and not for a mask of indices.
+    """
+    conditions = [x.arguments[0] for x in program.calls if x.function == "where"]
+    reads_data = any(isinstance(x, Tensor) for condition in conditions for x in condition.walk())
+    return (MapReduce, Contract) if reads_data else (MapReduce,) if conditions else ()
 
 
 def _letters(count: int) -> list[str]:

@@ -1,17 +1,22 @@
 """A program's elementwise expressions before they are stored, typed by NumPy's promotion rules."""
 
 import cmath
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..dtypes import is_complex, is_integral
+from ..dtypes import bounds, is_complex, is_integral
 from ..fork_safety import cached_property
 from ..ir.expr import ExprBuilder, ScalarExpr
 from ..ir.functions import function_named
 from ..promotion import result_dtype
 from .syntax import LARGEST_WHOLE
 from .values import Read, sizes_of
+
+CAST = "cast"  # as a formula's function
+# The bits of each significand, the `frexp` exponent of the least normal number, and the largest number.
+_HALF_FORMATS = {"float16": (11, -13, 65504.0), "bfloat16": (8, -125, 2.0**128 - 2.0**120)}
 
 
 class Number(NamedTuple):
@@ -24,13 +29,25 @@ class Number(NamedTuple):
 class Formula:
     """An elementwise function of other items, which are broadcast over all their labels."""
 
-    function: str  # a key of `functions.FUNCTIONS`
+    function: str  # a key of `functions.FUNCTIONS`, or CAST
     arguments: tuple["Item", ...]
     computed_in: str  # the dtype that the arguments are cast to
 
     @property
     def dtype(self) -> str:
-        return function_named(self.function).result_dtype(self.computed_in)
+        return (
+            self.computed_in
+            if self.function == CAST
+            else function_named(self.function).result_dtype(self.computed_in)
+        )
+
+    @property
+    def is_exact(self) -> bool:
+        """True if any two kernels compute the same bits for it."""
+        is_square = self.function == "power" and self.arguments[1] == Number(2)
+        own = self.function == CAST or is_square or function_named(self.function).is_exact
+        own = is_integral(self.computed_in) or (own and not is_complex(self.computed_in))
+        return own and all(x.is_exact for x in self.arguments if isinstance(x, Formula))
 
     @cached_property
     def reads(self) -> tuple[Read, ...]:
@@ -81,7 +98,7 @@ def common_dtype(items: Iterable[Item]) -> str:
     dtypes, numbers, changing = [], [], []
     for item in items:
         if isinstance(item, Number):
-            numbers.append(item.value)
+            numbers += [] if isinstance(item.value, bool) else [item.value]
         elif all(x.value.is_number for x in reads_of(item)):
             changing.append(item.dtype)
         else:
@@ -96,9 +113,29 @@ def dtype_for(function: str, arguments: Sequence[Item]) -> str:
 
     An integer to a negative constant power, which NumPy refuses, is a float as in Python.
     """
-    dtype, last = common_dtype(arguments), arguments[-1]
+    dtype, last = common_dtype(arguments[function == "where" :]), arguments[-1]
+    if function_named(function).is_test and is_integral(dtype):  # a number past the dtype compares exactly
+        numbers = [x.value.real for x in arguments if isinstance(x, Number)]
+        return next(
+            (x for x in (dtype, "int64") if all(bounds(x)[0] <= n <= bounds(x)[1] for n in numbers)),
+            "float64",
+        )
     is_reciprocal = function == "power" and isinstance(last, Number) and last.value.real < 0
     return "float64" if is_integral(dtype) and is_reciprocal else function_named(function).dtype_rule(dtype)
+
+
+def rounded_number(number: float, half: str) -> float:
+    """Return the nearest number of a half type. A tie goes to the even one, and an overflow to infinity.
+
+    >>> rounded_number(0.1, "float16"), rounded_number(0.1, "bfloat16"), rounded_number(7e4, "float16")
+    (0.0999755859375, 0.10009765625, inf)
+    """
+    if not math.isfinite(number):
+        return number
+    digits, least_exponent, largest = _HALF_FORMATS[half]
+    ulp = 2.0 ** (max(math.frexp(number)[1], least_exponent) - digits)
+    nearest = round(number / ulp) * ulp
+    return math.copysign(math.inf if abs(nearest) > largest else nearest, number)
 
 
 def folded(function: str, values: Sequence[complex]) -> Number:
@@ -132,6 +169,8 @@ def expr_of(item: Read | Formula, dtype: str, reduction: str) -> ScalarExpr:
         if isinstance(part, Read):
             return ops.read(operands.index(part), part.dtype)
         arguments = [position_of(x, part.computed_in) for x in part.arguments]
+        if part.function == CAST:
+            return ops.cast(arguments[0], part.computed_in)
         return ops.apply(part.function, part.computed_in, *arguments)
 
     return ops.expr(ops.cast(position_of(item, dtype), dtype), reduction)

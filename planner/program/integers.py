@@ -13,8 +13,12 @@ from math import prod
 from ..dtypes import is_integral
 from ..ir.expr import ExprBuilder, ScalarExpr
 from ..ir.functions import FUNCTIONS, function_named
+from ..ir.graph import Requirement
+from ..promotion import promote
 from ..ranges import SAFE_IN_INT64, SAFE_IN_UINT64, Range, product_range
 from .values import BoundOp, RangeGuard, Read, Value, ValueTable
+
+_NOT_OF_FLOATS = ("bitwise_and", "bitwise_or", "floor_divide", "remainder")  # or not as they are of integers
 
 
 def ranges_in(expr: ScalarExpr, reads: Sequence[Read], guarded: Collection[str]) -> list[Range]:
@@ -27,8 +31,9 @@ def ranges_in(expr: ScalarExpr, reads: Sequence[Read], guarded: Collection[str])
             ranges.append(reads[op.operand].value.bounds)
         elif op.function == "number":
             ranges.append(Range.only(int(op.text)))
-        elif op.function == "cast":
-            ranges.append(ranges[op.arguments[0]])
+        elif op.function == "cast":  # one that narrows is the user's own, and has a guard
+            narrows = promote([expr.ops[op.arguments[0]].dtype, op.dtype]) != op.dtype
+            ranges.append(Range.of(op.dtype) if narrows else ranges[op.arguments[0]])
         else:
             range_of = function_named(op.function).integer_range
             assert range_of  # `ExprBuilder.apply` refuses integers otherwise
@@ -66,12 +71,30 @@ def without_wrapping(values: ValueTable, bound: BoundOp, store: Callable[[BoundO
         value.range = total if total.within(safe) else safe
     if value.guards:  # an earlier statement has asked for the same work
         return read
-    failure = f"line {values.origin} computes an integer that passes 64 bits; add --dtype float64"
+    failure = _overflow(values)
     if doubtful:
         _guard(values, value, bound.reads, doubtful, failure)
     if dtype in guarded and is_sum and not total.within(safe):
         require_within(values, value, store(bound.replace(dtype="float64", **in_floats)), safe, failure)
     return read
+
+
+def summed_without_wrapping(
+    values: ValueTable, store: Callable[[str], Read], total: Range, dtype: str
+) -> Read:
+    """Store sums of integers in 64 bits. `store` takes a dtype, and `total` is their range."""
+    is_unsigned = dtype == "uint64" and total.lowest >= 0
+    read, safe = (store("uint64"), SAFE_IN_UINT64) if is_unsigned else (store("int64"), SAFE_IN_INT64)
+    if total.within(safe):
+        read.value.range = total
+    elif dtype in values.guarded and not read.value.range:
+        read.value.range = safe
+        require_within(values, read.value, store("float64"), safe, _overflow(values))
+    return read
+
+
+def _overflow(values: ValueTable) -> str:
+    return f"line {values.origin} computes an integer that passes 64 bits; add --dtype float64"
 
 
 def require_within(values: ValueTable, owner: Value, read: Read, allowed: Range, failure: str) -> None:
@@ -85,7 +108,7 @@ def _guard(
 ) -> None:
     scalar = values.unshared(BoundOp.of(reads, (), "float64", excess))
     scalar.varies = owner.varies  # so that the same graph makes both
-    owner.guards.append(RangeGuard(scalar, failure))
+    owner.guards.append(RangeGuard(scalar, Requirement(failure)))
 
 
 def _excess(ops: ExprBuilder, positions: Sequence[int], allowed: Range) -> ScalarExpr:
@@ -160,7 +183,10 @@ class _Widened:
         )
 
     def _estimated_op(self, position: int) -> int:
-        if self._narrow[position].dtype in self._guarded:
+        op = self._narrow[position]
+        if op.dtype in self._guarded and op.function in _NOT_OF_FLOATS:  # their arguments must fit anyway
+            return self._ops.cast(self._integral(position), "float64")
+        if op.dtype in self._guarded:
             return self._retyped(position, "float64", self._estimated)
         return self._integral(position)
 

@@ -1,156 +1,241 @@
-"""Parse a program's text into `Statement`s. Python's parser reads the text, which is never executed."""
+"""Turns Python's syntax tree of a program into `Statement`s, with its loops unrolled."""
 
 import ast
 import sys
-import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
+from ..dtypes import DTYPES
 from ..errors import EinsumError
 from ..ir.expr import REDUCTIONS
 from ..ir.functions import FUNCTIONS
 from ..language.binding import MAX_RANK
 from ..text import is_past_range, past_range, plural, shorten
+from .spelling import spell
+from .subscripts import affine_form
 from .syntax import (
     LARGEST_WHOLE,
+    Along,
     Condition,
     Exchange,
     Expression,
     Factors,
     FunctionCall,
+    Group,
+    Index,
     Literal,
     Reduction,
+    Size,
     SourceLocation,
     Statement,
     Tensor,
     Terms,
 )
+from .text import MAX_IN_A_ROW, MAX_NESTING, TOO_DEEP, ProgramText
 
-# Round bounds, so that a wrong file is refused at once. The last two keep within Python's own recursion.
-MAX_LENGTH = 200_000  # characters
-MAX_NESTING = 40  # brackets, functions, powers and signs within each other
-MAX_IN_A_ROW = 500  # terms of one sum, or factors of one product
-_TOO_DEEP = (
-    f"this is too long or too deeply nested: the limits are {MAX_NESTING} levels, and {MAX_IN_A_ROW} terms "
-    "or factors in a row; split it into statements"
-)
+# What a program's loops may unroll to. A transformer of 800 layers fits, and plans in about a minute.
+MAX_UNROLLED = 10_000  # statements
+_MAX_UNROLLED_NODES = 500_000  # of Python's syntax tree, which is about 1 MB of text
 
 _ARITIES = {name: row.arity for name, row in FUNCTIONS.items() if not (row.symbol or row.is_internal)}
+_ARITIES |= dict.fromkeys(("zeros_like", *DTYPES), 1)
+_REDUCTIONS = (*REDUCTIONS, "mean", "prod", "any", "all", "argmax", "argmin")
+_ALONG = ("softmax", "cumsum")
+_OF_ONE_INDEX = ("argmax", "argmin", *_ALONG)
+_OF_INDEX = ("index", "size")
 _EXCHANGES = ("sym", "antisym")
 _CHANGES = {ast.Add: "add", ast.Sub: "subtract"}
+_OPERATORS = {
+    ast.Pow: "power",
+    ast.FloorDiv: "floor_divide",
+    ast.Mod: "remainder",
+    ast.BitAnd: "bitwise_and",
+    ast.BitOr: "bitwise_or",
+}
 _COMPARISONS = {ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge", ast.Eq: "eq", ast.NotEq: "ne"}
-_ADVICE = {ast.BitXor: "a power is **", ast.MatMult: "write a product with indices, as in A[i,k] * B[k,j]"}
+_TESTS = {
+    "lt": "less",
+    "le": "less_equal",
+    "gt": "less",
+    "ge": "less_equal",
+    "eq": "equal_to",
+    "ne": "not_equal",
+}
+_BRACKETED = "put each comparison in brackets and combine them with & or |, as in (0 < x[i]) & (x[i] < 1)"
+_ADVICE = {
+    ast.BitXor: "a power is **, and an exclusive or is !=",
+    ast.MatMult: "write a product with indices, as in A[i,k] * B[k,j]",
+    ast.BoolOp: _BRACKETED,
+    ast.Compare: _BRACKETED,
+    ast.Not: "write ~ for not",
+    ast.IfExp: "write where(condition, a, b)",
+    ast.Slice: "give the axis an index, and shift that if need be, as in x[i+1]",
+    ast.Tuple: "a group is a whole subscript of plain indices, as in x[t,(h,d)]",
+}
+
+Counters = Mapping[str, int]  # the value of each enclosing loop's counter
 
 
 def parse(text: str, source: str = "") -> tuple[Statement, ...]:
-    """Parse a program. `source` names its file in messages, and indentation is ignored.
+    """Parse a program. `source` names its file in messages.
 
     >>> (statement,) = parse("y[i] += A[i,k] * x[k] / 2")
     >>> str(statement.target), statement.function, statement.value.divides, statement.value.free
     ('y[i]', 'add', (False, False, True), ('i', 'k'))
+    >>> [spell(x.value) for x in parse("for n in range(2): y = h[n].w[i+n]")]
+    ['h.0.w[i + 0]', 'h.1.w[i + 1]']
     """
-    parser = _Parser(text, source)
-    if not parser.body:
+    program = ProgramText(text, source)
+    # The whole count comes first, so that too long a loop is refused before anything is built.
+    unrolled = list(_Unroller(program).unrolled(program.body, {}))
+    if not unrolled:
         raise EinsumError(f"{source or 'the program'} has no statement; write one like y[i] = A[i,k] * x[k]")
-    return tuple(map(parser.statement, parser.body))
+    return tuple(_Parser(program, counters).statement(node) for node, counters in unrolled)
 
 
 def parse_condition(text: str, source: str) -> Condition:
-    parser = _Parser(text, source)
-    match parser.body:
+    program = ProgramText(text, source)
+    match program.body:
         case [ast.Expr(ast.Compare(left, [comparison], [right]))] if type(comparison) in _COMPARISONS:
             sides = [
-                Statement(Tensor(parser.place(node), name, (), ()), None, parser.expression(node))
+                Statement(Tensor(program.place(node), name), None, _Parser(program, {}).expression(node))
                 for name, node in (("the condition's left side", left), ("the condition's right side", right))
             ]
-            return Condition(sides[0], _COMPARISONS[type(comparison)], sides[1], text.strip())
+            texts = tuple(
+                program.typed_as(x) if side.tensors else "" for x, side in zip((left, right), sides)
+            )
+            return Condition(sides[0], _COMPARISONS[type(comparison)], sides[1], text.strip(), texts)
     raise EinsumError(f"{source} takes one comparison, such as 'change < 1e-9', not {shorten(text)!r}")
 
 
-class _Parser:
-    """A converter from Python's syntax tree to ours, which rejects every node outside the language."""
+class _Unroller:
+    """Lists a text's statements in the order in which they run, up to the limits on what loops make."""
 
-    def __init__(self, text: str, source: str) -> None:
-        if len(text) > MAX_LENGTH:
-            raise EinsumError(
-                f"{source or 'the program'} is longer than the limit of {MAX_LENGTH:,} characters"
+    def __init__(self, text: ProgramText) -> None:
+        self._text = text
+        self._statements = self._nodes = 0
+        self._sizes: dict[ast.stmt, int] = {}
+
+    def unrolled(self, body: Sequence[ast.stmt], counters: Counters) -> Iterator[tuple[ast.stmt, Counters]]:
+        for node in body:
+            if not isinstance(node, ast.For):
+                yield node, counters
+                continue
+            name, values = _Parser(self._text, counters).loop(node)
+            for value in values:
+                self._count(node)
+                yield from self.unrolled(node.body, {**counters, name: value})
+
+    def _count(self, loop: ast.For) -> None:
+        """Count one iteration of a loop. An inner loop's header counts as nodes, so that empty ones end too."""
+        if loop not in self._sizes:
+            own = (x.iter if isinstance(x, ast.For) else x for x in loop.body)
+            self._sizes[loop] = sum(1 for x in own for _ in ast.walk(x))
+        self._statements += sum(not isinstance(x, ast.For) for x in loop.body)
+        self._nodes += self._sizes[loop]
+        if self._statements > MAX_UNROLLED or self._nodes > _MAX_UNROLLED_NODES:
+            raise self._text.place(loop).error(
+                f"the loops unroll to more than the limit of {MAX_UNROLLED:,} statements or about 1 MB of text; "
+                "iterate with --repeat, or sum over an index"
             )
-        self._source = source
-        self._typed = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
-        self._lines = [line.lstrip() for line in self._typed]  # the language has no blocks to indent
-        self._encoded = [line.encode(errors="replace") for line in self._lines]
-        self.body = self._parse()
 
-    def _parse(self) -> list[ast.stmt]:
-        for number, line in enumerate(self._lines, 1):
-            if "\0" in line:
-                raise self._at(number, line.index("\0")).error("this is not UTF-8 text; save it as UTF-8")
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                return ast.parse("\n".join(self._lines)).body
-        except SyntaxError as error:
-            number = min(error.lineno or 1, len(self._lines))
-            message = _TOO_DEEP if "too many nested" in error.msg else error.msg.partition(". ")[0]
-            if "->" in self._lines[number - 1].partition("#")[0]:
-                message += (
-                    "; an equation with -> is for `einsum run`, and a statement is y[i] = A[i,k] * x[k]"
-                )
-            raise self._at(number, (error.offset or 1) - 1).error(message) from None
-        except (RecursionError, MemoryError):
-            longest = max(range(len(self._lines)), key=lambda i: len(self._lines[i]))
-            raise self._at(longest + 1, 0).error(_TOO_DEEP) from None
-        except UnicodeError:
-            raise EinsumError(f"{self._source or 'the program'} is not UTF-8 text") from None
 
-    def _at(self, line: int, characters: int) -> SourceLocation:
-        indent = len(self._typed[line - 1]) - len(self._lines[line - 1])
-        return SourceLocation(self._source, line, indent + characters + 1)
+class _Parser:
+    """A converter of one statement to our syntax tree, which rejects every node outside the language."""
 
-    def place(self, node: ast.expr | ast.stmt) -> SourceLocation:
-        """Return a node's line and column. Python counts columns in bytes, and messages in characters."""
-        line = self._lines[node.lineno - 1]
-        if line.isascii():
-            return self._at(node.lineno, node.col_offset)
-        return self._at(node.lineno, len(self._encoded[node.lineno - 1][: node.col_offset].decode()))
+    def __init__(self, text: ProgramText, counters: Counters) -> None:
+        self._text, self._counters = text, counters
+        self._in_brackets = False  # where a bare name is an index
+        self._index_names: set[str] = set()  # the statement's, for the advice on an unknown name
 
-    def _typed_as(self, node: ast.expr | ast.stmt) -> str:
-        """Return the first line of a node's source text."""
-        end = node.end_col_offset if node.end_lineno == node.lineno else None
-        return self._encoded[node.lineno - 1][node.col_offset : end].decode()
+    def loop(self, node: ast.For) -> tuple[str, range]:
+        """Return a loop's counter, and its values."""
+        match node:
+            case ast.For(
+                ast.Name() as counter, ast.Call(ast.Name("range"), [_, *_] as bounds, []), _, []
+            ) if len(bounds) <= 3:
+                name, numbers = self._text.typed_as(counter), list(map(self._whole, bounds))
+                if name in self._counters:
+                    raise self._text.error(
+                        counter, "counts an enclosing loop already; give this one another name"
+                    )
+                if numbers[2:] == [0]:
+                    raise self._text.error(bounds[2], "is a step of 0")
+                return name, range(*numbers)
+        raise self._text.error(node, "is no loop of the language; write for n in range(6):")
 
-    def _error(self, node: ast.expr | ast.stmt, problem: str) -> EinsumError:
-        return self.place(node).error(f"{shorten(self._typed_as(node))!r} {problem}")
+    def _whole(self, node: ast.expr) -> int:
+        form = affine_form(self.expression(node), {})
+        if form is None or form.steps:
+            raise self._text.error(node, "must be a whole number, made of numbers and the counters of loops")
+        return form.offset
 
     def statement(self, node: ast.stmt) -> Statement:
+        slices = (x.slice for x in ast.walk(node) if isinstance(x, ast.Subscript))
+        names = (x for inside in slices for x in getattr(inside, "elts", [inside]) if isinstance(x, ast.Name))
+        self._index_names = set(map(self._text.typed_as, names))
         match node:
             case ast.Assign([target], value):
-                return Statement(self._tensor(target), None, self.expression(value))
+                return Statement(self._target(target), None, self.expression(value))
             case ast.AugAssign(target, operator, value) if type(operator) in _CHANGES:
-                return Statement(self._tensor(target), _CHANGES[type(operator)], self.expression(value))
-        raise self._error(node, "is no statement; write NAME[INDICES] = ..., += ... or -= ...")
+                return Statement(self._target(target), _CHANGES[type(operator)], self.expression(value))
+        raise self._text.error(node, "is no statement; write NAME[INDICES] = ..., += ... or -= ...")
 
-    def _tensor(self, node: ast.expr) -> Tensor:
-        match node:
-            case ast.Name():
-                return Tensor(self.place(node), self._typed_as(node), (), ())
-            case ast.Subscript(ast.Name() as name, inside):
-                nodes = inside.elts if isinstance(inside, ast.Tuple) else [inside]
-                if len(nodes) > MAX_RANK:
-                    raise self._error(node, f"has {len(nodes)} indices; an array has {MAX_RANK} at most")
-                places = tuple(map(self.place, nodes))
-                return Tensor(self.place(node), self._typed_as(name), self._indices(nodes), places)
-        raise self._error(node, "is no tensor; write a name with its indices, as in A[i,j]")
+    def _target(self, node: ast.expr) -> Tensor:
+        target = self._tensor(node, 0)
+        if target.name in self._counters:
+            raise self._text.error(node, "is the counter of a loop, and cannot be assigned")
+        return target
+
+    def _tensor(self, node: ast.expr, depth: int) -> Tensor:
+        place = self._text.place(node)
+        if not isinstance(node, ast.Subscript):
+            name = self._name(node)
+            return Tensor(place, name, is_named_as_index=name in self._index_names)
+        nodes = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
+        if len(nodes) > MAX_RANK:
+            raise self._text.error(node, f"has {len(nodes)} indices; an array has {MAX_RANK} at most")
+        name, outside = self._name(node.value), self._in_brackets
+        self._in_brackets = True
+        subscripts = tuple(self._subscript(x, depth) for x in nodes)
+        self._in_brackets = outside
+        return Tensor(place, name, subscripts, tuple(map(spell, subscripts)))
+
+    def _name(self, node: ast.expr) -> str:
+        """Return a variable's name. That of `h[n].weight` is "h.3.weight" where n is 3."""
+        parts: list[str] = []
+        while isinstance(node, ast.Attribute | ast.Subscript):
+            parts.append(
+                self._text.attribute_of(node)
+                if isinstance(node, ast.Attribute)
+                else str(self._whole(node.slice))
+            )
+            node = node.value
+        if not isinstance(node, ast.Name):
+            raise self._text.error(node, "is no tensor; write a name with its indices, as in A[i,j]")
+        return ".".join([self._text.typed_as(node), *reversed(parts)])
+
+    def _subscript(self, node: ast.expr, depth: int) -> Expression:
+        if not isinstance(node, ast.Tuple):
+            return self.expression(node, depth + 1)
+        names = self._indices(node.elts)
+        if not names or len(set(names)) < len(names):
+            raise self._text.error(node, "is no group; write distinct indices, as in (h,d)")
+        members = tuple(Index(self._text.place(x), name) for x, name in zip(node.elts, names))
+        return Group(self._text.place(node), members)
 
     def _indices(self, nodes: Sequence[ast.expr]) -> tuple[str, ...]:
         """Return index names as typed. Python's own would normalise a subscript or a ligature to letters."""
         for node in nodes:
             if not isinstance(node, ast.Name):
-                raise self._error(node, "is no index; an index is a name")
-        return tuple(map(self._typed_as, nodes))
+                raise self._text.error(node, "is no index; an index is a name")
+            if self._text.typed_as(node) in self._counters:
+                raise self._text.error(node, "is the counter of a loop, and so a number and no index")
+        return tuple(map(self._text.typed_as, nodes))
 
     def expression(self, node: ast.expr, depth: int = 0) -> Expression:
-        place = self.place(node)
+        place = self._text.place(node)
         if depth > MAX_NESTING:
-            raise place.error(_TOO_DEEP)
+            raise place.error(TOO_DEEP)
 
         def inner(part: ast.expr) -> Expression:
             return self.expression(part, depth + 1)
@@ -158,55 +243,78 @@ class _Parser:
         match node:
             case ast.Constant(int() | float() | complex() as value) if not isinstance(value, bool):
                 is_huge = isinstance(value, int) and value >= LARGEST_WHOLE
-                typed = self._typed_as(node)
+                typed = self._text.typed_as(node)
                 if value.real > sys.float_info.max if isinstance(value, int) else is_past_range(typed):
                     raise place.error(str(past_range(typed)))
                 return Literal(place, float(value.real) if is_huge else value)
-            case ast.Name() | ast.Subscript():
-                return self._tensor(node)
+            case ast.Constant(True | False | None) if self._in_brackets:
+                raise self._text.error(node, "is a keyword of Python, and so no index; rename it")
+            case ast.Name() if (name := self._text.typed_as(node)) in self._counters:
+                return Literal(place, self._counters[name])
+            case ast.Name() if self._in_brackets:
+                return Index(place, self._text.typed_as(node))
+            case ast.Name() | ast.Subscript() | ast.Attribute():
+                return self._tensor(node, depth)
             case ast.UnaryOp(ast.UAdd(), operand):
                 return inner(operand)
             case ast.UnaryOp(ast.USub(), operand):
                 return _product(place, [Literal(place, -1), inner(operand)], [False, False])
+            case ast.UnaryOp(ast.Invert(), operand):
+                return FunctionCall(place, "invert", (inner(operand),))
             case ast.BinOp(_, ast.Add() | ast.Sub()):
                 parts, subtracted = self._chain(node, ast.Add, ast.Sub)
                 return Terms(place, tuple(map(inner, parts)), tuple(subtracted))
             case ast.BinOp(_, ast.Mult() | ast.Div()):
                 parts, divides = self._chain(node, ast.Mult, ast.Div)
                 return _product(place, list(map(inner, parts)), divides)
-            case ast.BinOp(left, ast.Pow(), right):
-                return FunctionCall(place, "power", (inner(left), inner(right)))
-            case ast.BinOp(_, operator):
-                raise self._error(node, f"is not allowed; {_ADVICE.get(type(operator), 'use + - * / or **')}")
+            case ast.BinOp(left, operator, right) if type(operator) in _OPERATORS:
+                return FunctionCall(place, _OPERATORS[type(operator)], (inner(left), inner(right)))
+            case ast.Compare(left, [comparison], [right]) if type(comparison) in _COMPARISONS:
+                sides, kind = (inner(left), inner(right)), _COMPARISONS[type(comparison)]
+                return FunctionCall(place, _TESTS[kind], sides[::-1] if kind in ("gt", "ge") else sides)
             case ast.Call(ast.Name(function), [first, *others], []):
-                return self._call(node, function, inner(first), others, depth)
-        raise self._error(node, "is not part of the language")
+                return self._call(place, function, first, others, depth)
+            case ast.BinOp(_, operator):
+                advice = _ADVICE.get(type(operator), "use + - * / // % ** & or |")
+                raise self._text.error(node, f"is not allowed; {advice}")
+        found = _ADVICE.get(type(node.op if isinstance(node, ast.UnaryOp) else node))
+        raise self._text.error(node, f"is not part of the language{f'; {found}' if found else ''}")
 
     def _chain(self, node: ast.expr, plain: type, inverse: type) -> tuple[list[ast.expr], list[bool]]:
         """Flatten `a + b - c` into its parts, and return them with whether `inverse` stands before each."""
-        place, parts, inverted = self.place(node), [], []
+        place, parts, inverted = self._text.place(node), [], []
         while isinstance(node, ast.BinOp) and isinstance(node.op, plain | inverse):
             parts.append(node.right)
             inverted.append(isinstance(node.op, inverse))
             node = node.left
         if len(parts) >= MAX_IN_A_ROW:
-            raise place.error(_TOO_DEEP)
+            raise place.error(TOO_DEEP)
         return [node, *reversed(parts)], [False, *reversed(inverted)]
 
     def _call(
-        self, node: ast.expr, function: str, first: Expression, others: list[ast.expr], depth: int
+        self, place: SourceLocation, function: str, node: ast.expr, others: list[ast.expr], depth: int
     ) -> Expression:
-        place = self.place(node)
+        if function in _OF_INDEX:
+            if others:
+                raise place.error(f"{function} takes one index, as in {function}(k)")
+            (name,) = self._indices([node])
+            return Size(place, name) if function == "size" else Index(place, name, is_bare=False)
+        first = self.expression(node, depth + 1)
         if function in _ARITIES:
             if len(others) + 1 != _ARITIES[function]:
                 raise place.error(f"{function} takes {plural(_ARITIES[function], 'argument')}")
             return FunctionCall(place, function, (first, *(self.expression(x, depth + 1) for x in others)))
-        if function in REDUCTIONS:
+        if function in _OF_ONE_INDEX and len(others) != 1:
+            raise place.error(f"{function} takes one index, as in {function}(A[i,k], k)")
+        if function in _ALONG:
+            return Along(place, function, first, self._reduced(place, function, first, others)[0])
+        if function in _REDUCTIONS:
             return Reduction(place, function, first, self._reduced(place, function, first, others))
         if function in _EXCHANGES:
             return Exchange(place, first, self._partners(place, function, first, others), function != "sym")
-        known = ", ".join([*_ARITIES, *REDUCTIONS, *_EXCHANGES])
-        raise place.error(f"unknown function {shorten(function)!r}; there are {known}")
+        functions = [x for x in _ARITIES if x not in DTYPES]
+        known = ", ".join([*functions, *_REDUCTIONS, *_ALONG, *_OF_INDEX, *_EXCHANGES])
+        raise place.error(f"unknown function {shorten(function)!r}; there are {known}, and each dtype")
 
     def _reduced(
         self, place: SourceLocation, function: str, inner: Expression, nodes: list[ast.expr]
@@ -217,9 +325,10 @@ class _Parser:
         indices = self._indices(nodes)
         for position, (index, node) in enumerate(zip(indices, nodes)):
             if index in indices[:position]:
-                raise self.place(node).error(f"{function} names the index {index} twice")
+                raise self._text.place(node).error(f"{function} names the index {index} twice")
             if index not in inner.free:
-                raise self.place(node).error(f"what {function} reduces has no index {index}{of_two}")
+                advice = inner.advice_on_bare(index) or of_two
+                raise self._text.place(node).error(f"what {function} reduces has no index {index}{advice}")
         return indices
 
     def _partners(
@@ -233,9 +342,11 @@ class _Parser:
         for group in groups:
             first, second = self._indices(group)
             if first == second or first in partners or second in partners:
-                raise self.place(group[0]).error(f"{function} names an index twice")
+                raise self._text.place(group[0]).error(f"{function} names an index twice")
             if first not in inner.free and second not in inner.free:
-                raise self.place(group[0]).error(f"what {function} takes has no index {first} or {second}")
+                raise self._text.place(group[0]).error(
+                    f"what {function} takes has no index {first} or {second}"
+                )
             partners |= {first: second, second: first}
         return partners
 
@@ -252,5 +363,5 @@ def _product(place: SourceLocation, parts: list[Expression], divides: list[bool]
             factors.append(part)
             flat.append(is_denominator)
     if len(factors) > MAX_IN_A_ROW:
-        raise place.error(_TOO_DEEP)
+        raise place.error(TOO_DEEP)
     return Factors(place, tuple(factors), tuple(flat))

@@ -4,6 +4,7 @@
     program             the statements that the outputs need, followed by the sides of any condition
     inputs              by name, a `shape` and a `dtype`, or a `number` as text
     outputs, repeat     the variables to return, and the number of iterations
+    sizes               of the indices that the user has named, if there are any
     dtype, out_dtype    the options of those names, or null
     products            the `equation` and the `pairs` of each product of three or more factors, in order
     memory_limit        bytes, or null
@@ -23,11 +24,11 @@ from ..options import Options
 from ..plan import GraphPlan
 from ..saved import FORMAT, VERSION, PlanMismatch, checked_limit, parsing, rebuild, to_json
 from ..text import shorten, show_shape
-from .checks import spell
 from .compiled import CompiledProgram, ProgramInput, SavedDecisions
 from .formulas import Number
 from .planning import PhasePlans
 from .source import ProgramSource
+from .spelling import spell
 from .values import ProductPath
 
 _ASSIGNMENTS = {None: "=", "add": "+=", "subtract": "-="}
@@ -68,6 +69,8 @@ def program_from_json(
             raise PlanMismatch(f"the equation {shorten(saved['equation'])!r}, not a program")
         _require_signature(saved, _signature(program, inputs, out_dtype, dtype))
         paths = list(map(_product_path, saved["products"]))
+        # The limit decides how a long cumsum and a scatter in a loop are lowered.
+        options = options._replace(memory_limit=checked_limit(saved) or options.memory_limit)
     compiled = CompiledProgram(program, inputs, options, out_dtype, dtype, paths)
     with parsing(saved, name):
         limit, graphs = checked_limit(saved), saved["graphs"]
@@ -98,6 +101,7 @@ def _signature(
         "outputs": list(program.outputs),
         "dtype": dtype,
         "out_dtype": out_dtype,
+        **({"sizes": dict(program.sizes)} if program.sizes else {}),
     }
 
 
@@ -121,6 +125,8 @@ def _require_signature(saved: dict[str, Any], ours: dict[str, Any]) -> None:
     for name, entry in ours["inputs"].items():
         if saved["inputs"][name] != entry:
             raise PlanMismatch(f"{show(saved['inputs'][name])} where {name} is {show(entry)}")
+    if (sizes := saved.get("sizes", {})) != ours.get("sizes", {}):
+        raise PlanMismatch(" ".join(f"--size {x}={n}" for x, n in sizes.items()) or "a job without --size")
     for field, flag in (("dtype", "--dtype"), ("out_dtype", "--out-dtype")):
         if saved[field] != ours[field]:
             raise PlanMismatch(f"{flag} {saved[field]}" if saved[field] else f"a job without {flag}")

@@ -1,12 +1,36 @@
 """A program before any shape is known: its outputs, and the statements and inputs that they need."""
 
-from collections.abc import Collection, Sequence
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from ..dtypes import DTYPES
 from ..errors import EinsumError
+from ..ir.functions import FUNCTIONS
 from ..text import shorten
-from .checks import require_clear_sums, require_left_indices
-from .syntax import Condition, Statement, Tensor
+from .checks import require_clear_sums, require_clear_target
+from .syntax import (
+    CONSTANTS,
+    Along,
+    Condition,
+    Expression,
+    FunctionCall,
+    Index,
+    Size,
+    Statement,
+    Tensor,
+)
+
+# The calls whose value is an integer whatever their arguments are, or that take no part in its value.
+_ENDING_POSITIONS = (
+    "argmax",
+    "argmin",
+    "any",
+    "all",
+    "zeros_like",
+    *DTYPES,
+    *(x.name for x in FUNCTIONS.values() if x.is_test),
+)
 
 
 class ProgramSource(NamedTuple):
@@ -28,6 +52,36 @@ class ProgramSource(NamedTuple):
     repeat: int  # the most iterations
     until: Condition | None
     assigned: tuple[str, ...]  # the names that any statement assigns, needed or not
+    sizes: Mapping[str, int]  # of the indices that the user has named
+    # The variables that subscripts are computed from. No option casts their integers.
+    positional: frozenset[str]
+
+    @property
+    def constants(self) -> dict[str, float]:
+        """The inputs that need not be given, with their values."""
+        return {
+            name: x
+            for name, x in CONSTANTS.items()
+            if name in self.inputs and not self.inputs[name].subscripts
+        }
+
+    @property
+    def calls(self) -> Iterator[FunctionCall]:
+        """Every call of an elementwise function."""
+        nodes = (x for each in self.statements for side in (each.target, each.value) for x in side.walk())
+        return (x for x in nodes if isinstance(x, FunctionCall))
+
+    @property
+    def depends_on_sizes(self) -> bool:
+        """True if its graphs hold sizes as constants, and so serve no others."""
+        nodes = (x for each in self.statements for side in (each.target, each.value) for x in side.walk())
+        return bool(self.sizes) or any(
+            (isinstance(x, Size | Along) and getattr(x, "function", "") != "softmax")
+            or (isinstance(x, Index) and not x.is_bare)
+            or (isinstance(x, Tensor) and not x.is_plain)
+            or getattr(x, "function", "") in ("mean", "prod", "argmax", "argmin", "zeros_like")
+            for x in nodes
+        )
 
     @property
     def tested(self) -> tuple[str, ...]:
@@ -36,7 +90,11 @@ class ProgramSource(NamedTuple):
 
 
 def program_of(
-    statements: Sequence[Statement], outputs: Sequence[str], repeat: int = 1, until: Condition | None = None
+    statements: Sequence[Statement],
+    outputs: Sequence[str],
+    repeat: int = 1,
+    until: Condition | None = None,
+    sizes: Mapping[str, int] | None = None,
 ) -> ProgramSource:
     """Check the statements, and keep those that the outputs need. The default output is the last target."""
     outputs = tuple(dict.fromkeys(outputs or [statements[-1].target.name]))
@@ -51,7 +109,8 @@ def program_of(
             index = side.value.free[0]
             raise side.value.place.error(f"a condition compares scalars, but this has the index {index}")
     statements = [*statements, *sides]
-    _check_each(statements)
+    sizes = dict(sizes or {})
+    _check_each(statements, sizes)
 
     wanted = {*outputs, *(x.target.name for x in sides)}
     kept, inputs = needed_for(statements, wanted)
@@ -61,7 +120,9 @@ def program_of(
     carried = tuple(x for x in inputs if x in assigned) if repeat > 1 else ()
     if not carried:  # every iteration would give the same
         repeat = 1
-    return ProgramSource(tuple(kept), outputs, inputs, carried, repeat, until, tuple(assigned))
+    return ProgramSource(
+        tuple(kept), outputs, inputs, carried, repeat, until, tuple(assigned), sizes, _positional(kept)
+    )
 
 
 def unknown_name(tensor: Tensor, known: Sequence[str], advice: str) -> EinsumError:
@@ -69,20 +130,53 @@ def unknown_name(tensor: Tensor, known: Sequence[str], advice: str) -> EinsumErr
     from difflib import get_close_matches
 
     close = get_close_matches(tensor.name, [x for x in known if x != tensor.name], n=1)
-    advice = f"did you mean {close[0]}?" if close else advice
+    if tensor.is_named_as_index:
+        advice = f"the value of an index is index({tensor.name})"
+    elif close:
+        advice = f"did you mean {_as_written(close[0])}?"
     return tensor.place.error(
         f"unknown name {shorten(tensor.name)}: no input or earlier statement gives it; {advice}"
     )
 
 
-def _check_each(statements: Sequence[Statement]) -> None:
+def _as_written(name: str) -> str:
+    """Return a name as a program spells it: `h[0].weight` for "h.0.weight"."""
+    return re.sub(r"\.(\d+)(?=\.|$)", r"[\1]", name)
+
+
+def _positional(statements: Sequence[Statement]) -> frozenset[str]:
+    """Return the variables whose integers flow into a subscript."""
+
+    def sources(node: Expression) -> Iterator[str]:
+        if isinstance(node, Tensor):
+            yield node.name
+        elif (function := getattr(node, "function", "")) not in _ENDING_POSITIONS:
+            for part in node.parts[function == "where" :]:
+                yield from sources(part)
+
+    tensors = [x for each in statements for x in each.tensors if not x.is_plain]
+    found = [name for x in tensors for subscript in x.subscripts for name in sources(subscript)]
+    values: dict[str, list[Expression]] = {}
+    for statement in statements if found else ():
+        values.setdefault(statement.target.name, []).append(statement.value)
+    for name in found:  # which grows
+        found += [x for value in values.pop(name, ()) for x in sources(value)]
+    return frozenset(found)
+
+
+def _check_each(statements: Sequence[Statement], sizes: Mapping[str, int]) -> None:
+    if sizes:
+        nodes = (x for each in statements for side in (each.target, each.value) for x in side.walk())
+        for index in sorted(sizes.keys() - {x.name for x in nodes if isinstance(x, Index | Size)}):
+            raise EinsumError(f"a size is given for {shorten(index)!r}, but no statement has that index")
     seen: set[str] = set()
     for statement in statements:
-        require_left_indices(statement)
+        require_clear_target(statement, sizes)
         require_clear_sums(statement)
         target = statement.target
         seen.update(x.name for x in statement.tensors)
-        if statement.function is None and len(target.free) < len(target.indices) and target.name in seen:
+        is_diagonal = len(set(target.indices)) < len(target.indices)
+        if not statement.updates and is_diagonal and target.name in seen:
             raise target.place.error(
                 f"it is unclear whether {target} = ... keeps the rest of {target.name}; "
                 "change its diagonal with += or -=, or give the diagonal matrix a new name"

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from math import inf, nan, pi
 from typing import NamedTuple
 
 from ..errors import EinsumError
 from ..fork_safety import cached_property
 
 Indices = tuple[str, ...]
+CONSTANTS = {"pi": pi, "inf": inf, "nan": nan}  # unless an input or a statement gives the name
 LARGEST_WHOLE = 2**64  # from here on a number is a float, so that a tower of powers ends at once
 
 
@@ -46,6 +48,11 @@ class Expression:
         for part in self.parts:
             yield from part.walk()
 
+    def advice_on_bare(self, index: str) -> str:
+        """Return the end of an error about an index that it lacks, if it has a scalar of that name."""
+        is_bare = any(isinstance(x, Tensor) and x.name == index and not x.subscripts for x in self.walk())
+        return f"; the value of an index is index({index})" if is_bare else ""
+
 
 @dataclass(frozen=True, eq=False)
 class Literal(Expression):
@@ -55,16 +62,52 @@ class Literal(Expression):
 
 
 @dataclass(frozen=True, eq=False)
-class Tensor(Expression):
-    """A variable with its indices, as in `A[i,k]`, or a scalar's bare name."""
+class Index(Expression):
+    """The value of an index: its bare name within brackets, or else `index(k)`."""
 
     name: str
-    indices: Indices
-    index_places: tuple[SourceLocation, ...]
+    is_bare: bool = True
 
     @cached_property
     def free(self) -> Indices:
-        return tuple(dict.fromkeys(self.indices))
+        return (self.name,)
+
+
+@dataclass(frozen=True, eq=False)
+class Size(Expression):
+    """The number of an index's values, as in `size(k)`."""
+
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Group(Expression):
+    """A subscript that splits an axis, as in `(h,d)`. The last index is the fastest."""
+
+    members: tuple[Index, ...]
+
+    @property
+    def parts(self) -> tuple[Expression, ...]:
+        return self.members
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor(Expression):
+    """A variable with its subscripts, as in `A[i,k+1]`, or a scalar's bare name."""
+
+    name: str
+    subscripts: tuple[Expression, ...] = ()
+    indices: Indices = ()  # each subscript as text, which for a lone index is its name
+    is_named_as_index: bool = False  # whether it is a scalar with the name of an index of its statement
+
+    @property
+    def parts(self) -> tuple[Expression, ...]:
+        return self.subscripts
+
+    @cached_property
+    def is_plain(self) -> bool:
+        """True if each subscript is a lone index."""
+        return all(isinstance(x, Index) and x.is_bare for x in self.subscripts)
 
     def __str__(self) -> str:
         return f"{self.name}[{','.join(self.indices)}]" if self.indices else self.name
@@ -96,7 +139,7 @@ class Factors(Expression):
 
 @dataclass(frozen=True, eq=False)
 class FunctionCall(Expression):
-    """An elementwise function, or `**` as "power"."""
+    """An elementwise function, or a cast by its dtype's name. An operator has its function's name."""
 
     function: str
     arguments: tuple[Expression, ...]
@@ -121,6 +164,19 @@ class Reduction(Expression):
     @cached_property
     def free(self) -> Indices:
         return tuple(index for index in self.inner.free if index not in self.indices)
+
+
+@dataclass(frozen=True, eq=False)
+class Along(Expression):
+    """A function along an index that stays, as in `softmax(inner, k)`."""
+
+    function: str
+    inner: Expression
+    index: str
+
+    @property
+    def parts(self) -> tuple[Expression, ...]:
+        return (self.inner,)
 
 
 @dataclass(frozen=True, eq=False)
@@ -151,10 +207,18 @@ class Statement(NamedTuple):
     value: Expression
 
     @property
+    def updates(self) -> bool:
+        """True if it changes an array that exists. Otherwise its left side has only indices and groups."""
+        is_new = all(
+            isinstance(x, Group) or (isinstance(x, Index) and x.is_bare) for x in self.target.subscripts
+        )
+        return self.function is not None or not is_new
+
+    @property
     def tensors(self) -> list[Tensor]:
         """The tensors that it reads."""
-        found = [x for x in self.value.walk() if isinstance(x, Tensor)]
-        return [self.target, *found] if self.function else found
+        nodes = (*(self.target.walk() if self.updates else ()), *self.value.walk())
+        return [x for x in nodes if isinstance(x, Tensor)]
 
 
 class Condition(NamedTuple):
@@ -164,3 +228,4 @@ class Condition(NamedTuple):
     comparison: str  # the name of its function in the module `operator`
     right: Statement
     text: str
+    side_texts: tuple[str, ...]  # each side as typed, or nothing for one that reads no variable

@@ -7,10 +7,12 @@ from itertools import count
 from math import prod
 from typing import Any, NamedTuple
 
+from ..dtypes import is_integral
 from ..ir.expr import ScalarExpr
-from ..ir.graph import Graph, Node
-from ..ir.network import Operand
+from ..ir.graph import Graph, Node, Requirement
+from ..ir.network import Network, Operand
 from ..ir.ops import Contract, MapReduce
+from ..ir.window import Affine
 from ..ranges import Range
 from ..search.best_tree import EXACT_OPERANDS
 from ..search.path import to_path
@@ -40,24 +42,81 @@ class Value:
 
 
 class RangeGuard(NamedTuple):
-    """A scalar that is positive or NaN if an integer does not fit where it must: see `integers.py`."""
+    """A scalar that shows whether integers fit where they must, as values or as positions."""
 
     scalar: Value
-    failure: str  # the message for that case
+    requirement: Requirement
 
 
 class Read(NamedTuple):
-    """A value with a statement's indices on its axes. `A[j,i]` and `A[i,i]` are reads of one value."""
+    """A value with a statement's indices on its axes. `A[j,i]`, `A[i,i]` and `A[i+1,0]` read one value."""
 
     value: Value
     labels: Labels
     dtype: str  # as the program sees it; a half type or a narrow integer may be held in a wider one
     conjugate: bool = False
+    # Unless each axis is read whole. The labels are then those of the view's axes.
+    view: Operand | None = None
+
+    @classmethod
+    def at(
+        cls,
+        value: Value,
+        subscripts: Sequence[Affine[str]],
+        sizes: Mapping[str, int],
+        dtype: str,
+        conjugate: bool = False,
+    ) -> "Read":
+        """Return a value's elements at these subscripts, for each value of the labels in `sizes`."""
+        sizes = {label: size for label, size in sizes.items() if size != 1}
+        subscripts = [
+            x.substituted(lambda label: Affine.of(label if label in sizes else None)) for x in subscripts
+        ]
+        lone = tuple([x.lone for x in subscripts])
+        if value.array.shape == tuple([sizes[x] if x else 1 for x in lone]) and sizes.keys() <= set(lone):
+            return cls(value, lone, dtype, conjugate)
+        used = dict.fromkeys(label for x in subscripts for label in x.variables)
+        labels = (*(x for x in sizes if x not in used), *used)
+        in_axes = [x.substituted(lambda label: Affine.of(labels.index(label))) for x in subscripts]
+        return cls(value, labels, dtype, conjugate, value.array.viewed(in_axes, [sizes[x] for x in labels]))
+
+    @property
+    def operand(self) -> Operand:
+        return (self.view or self.value.array)._replace(conjugate=self.conjugate)
 
     @property
     def sizes(self) -> dict[str, int]:
         """The size of each label."""
-        return {label: size for label, size in zip(self.labels, self.value.array.shape) if label is not None}
+        shape = (self.view or self.value.array).shape
+        return {label: size for label, size in zip(self.labels, shape) if label is not None}
+
+    @property
+    def subscripts(self) -> list[Affine[str]]:
+        """The subscript of each of the value's axes."""
+        own = list(map(Affine.of, self.labels))
+        return (
+            [x.substituted(own.__getitem__) for x in self.view.window.subscripts]
+            if self.view and self.view.window
+            else own
+        )
+
+    def substituted(self, replaced: Mapping[str, Affine[str]], sizes: Mapping[str, int]) -> "Read":
+        """Return the read with some labels replaced by subscripts. `sizes` has the new or shortened labels."""
+        subscripts = [
+            x.substituted(lambda label: replaced.get(label, Affine.of(label))) for x in self.subscripts
+        ]
+        kept = {label: size for label, size in self.sizes.items() if label not in replaced}
+        return Read.at(self.value, subscripts, kept | dict(sizes), self.dtype, self.conjugate)
+
+    def broadcast(self, sizes: Mapping[str, int]) -> "Read":
+        """Return the read with each of these labels, repeated along those that it lacks."""
+        return self.substituted({}, dict(sizes) | self.sizes)
+
+    def laid_out(self, labels: Sequence[str], shape: Sequence[int]) -> Operand:
+        """Return it as an operand with exactly these axes."""
+        if self.labels == tuple(None if size == 1 else x for x, size in zip(labels, shape)):
+            return self.operand
+        return self.operand.viewed([Affine.of(labels.index(x) if x else None) for x in self.labels], shape)
 
     def renamed(self, names: Mapping[str, str]) -> "Read":
         return self._replace(labels=tuple(label and names.get(label, label) for label in self.labels))
@@ -66,7 +125,7 @@ class Read(NamedTuple):
 class BoundOp(NamedTuple):
     """A typed op, and the values that it reads. The op's labels are named by the reads' indices."""
 
-    op: Contract | MapReduce
+    op: Network
     reads: tuple[Read, ...]
 
     @classmethod
@@ -77,7 +136,7 @@ class BoundOp(NamedTuple):
 
         `fields` are the op's others, such as `wide`.
         """
-        fields |= _loop_nest(reads, output)
+        fields |= loop_nest(reads, output)
         op = MapReduce(dtype=dtype, expr=expr, **fields) if expr else Contract(dtype=dtype, **fields)
         return cls(op, tuple(reads))
 
@@ -96,15 +155,18 @@ class BoundOp(NamedTuple):
 
     def reading(self, reads: Sequence[Read]) -> "BoundOp":
         """Return the op that makes the same result from other reads."""
-        return BoundOp(self.op.replace(**_loop_nest(reads, self.output)), tuple(reads))
+        return BoundOp(self.op.replace(**loop_nest(reads, self.output)), tuple(reads))
 
 
-def _loop_nest(reads: Sequence[Read], output: Labels) -> dict[str, Any]:
-    """Return the fields of a `Network` over these reads, with the labels numbered as they appear."""
-    sizes = sizes_of(reads)
+def loop_nest(reads: Sequence[Read], output: Labels, more: Mapping[str, int] | None = None) -> dict[str, Any]:
+    """Return the fields of a `Network` over these reads, with the labels numbered as they appear.
+
+    `more` has the sizes of any labels that only the output has.
+    """
+    sizes = sizes_of(reads) | dict(more or {})
     number: dict[str | None, int] = {label: i for i, label in enumerate(sizes)}
     return {
-        "operands": tuple([x.value.array._replace(conjugate=x.conjugate) for x in reads]),
+        "operands": tuple([x.operand for x in reads]),
         "terms": tuple([tuple(map(number.get, x.labels)) for x in reads]),
         "output": tuple([None if label is None else number[label] for label in output]),
         "extents": tuple(sizes.values()),
@@ -129,20 +191,25 @@ class WorkKey(NamedTuple):
 
 def key_of(bound: BoundOp) -> WorkKey:
     """Return an op's key. Equal keys mean equal work. The reverse can fail for a very symmetric product."""
+    op = bound.op
+    if type(op) not in (Contract, MapReduce):
+        work = tuple(x.value for x in bound.reads), op.replace(names=())
+        return WorkKey(work, {name: i for i, name in enumerate(op.names)})
     kept = {label for label in bound.output if label is not None}
     reads = bound.reads if bound.expr else canonical(bound.reads, kept)
     numbers = {label: i for i, label in enumerate(sizes_of(reads))}
     terms = tuple(
-        (x.value, x.conjugate, tuple(label and numbers[label] for label in x.labels)) for x in reads
+        (x.value, x.conjugate, x.view, tuple(label and numbers[label] for label in x.labels)) for x in reads
     )
     return WorkKey(
-        (terms, frozenset(numbers[x] for x in kept), bound.op.dtype, bound.op.wide, bound.expr), numbers
+        (terms, frozenset(numbers[x] for x in kept), op.dtype, op.wide, bound.expr, tuple(op.differentiable)),
+        numbers,
     )
 
 
 def canonical(reads: Sequence[Read], kept: Collection[str]) -> list[Read]:
     """Return a product's factors in an order that depends on their connections, and not on their text."""
-    colours = _ranks([(x.value.name, x.conjugate) for x in reads])
+    colours = _ranks([(x.value.name, (x.conjugate, repr(x.view))) for x in reads])
     if len(set(colours)) == len(reads):
         return [reads[i] for i in sorted(range(len(reads)), key=colours.__getitem__)]
     for _ in range(_REFINEMENTS):
@@ -200,6 +267,7 @@ class ValueTable:
         self.numbers: dict[str, tuple[complex, str]] = {}  # with their dtypes, by their names in a graph
         self._given: dict[Hashable, Value] = {}
         self._made: dict[Hashable, tuple[Value, tuple[int | None, ...]]] = {}  # with its axes' numbers
+        self._guards: dict[Hashable, RangeGuard] = {}
         self._counter = count(1)
 
     def given(self, name: str, array: Operand, varies: bool, is_number: bool = False) -> Value:
@@ -213,8 +281,19 @@ class ValueTable:
         name = f"{number} as {dtype}"
         self.numbers[name] = number, dtype
         value = self.given(name, Operand((), dtype), varies=False)
-        value.range = Range.only(number) if isinstance(number, int) else None
+        value.range = Range.only(number) if isinstance(number, int) and is_integral(dtype) else None
         return Read(value, (), dtype)
+
+    def is_zero(self, value: Value) -> bool:
+        """Return whether a value is the number 0."""
+        return value.name in self.numbers and self.numbers[value.name][0] == 0
+
+    def guard(self, bound: BoundOp, requirement: Requirement) -> RangeGuard:
+        """Return a guard on an op's scalar result. One that differs only in its message is made once."""
+        key = key_of(bound).work, requirement._replace(message="")
+        if key not in self._guards:
+            self._guards[key] = RangeGuard(self.unshared(bound), requirement)
+        return self._guards[key]
 
     def find(self, key: WorkKey) -> Read | None:
         """Return a read of the value that has this key, in the key's labels, if there is one."""
@@ -300,7 +379,7 @@ def _node(root: Value, inlined: set[Value]) -> Node:
             reads += inner
     leaves = [place for place in range(len(reads)) if place not in halves]
     path = None
-    if len(leaves) > EXACT_OPERANDS and not root.definition.expr:
+    if len(leaves) > EXACT_OPERANDS and root.definition.op.has_path:
         number = {place: i for i, place in enumerate([*leaves, *reversed(halves)])}
         path = tuple(to_path([(number[a], number[b]) for a, b in reversed(halves.values())]))
     op, operands = root.definition.reading([reads[x] for x in leaves]) if len(halves) > 1 else root.definition

@@ -1,5 +1,7 @@
 """Builds a stage's steps from a contraction tree: unary sums, pairs, an accumulator and the epilogue."""
 
+from collections.abc import Sequence
+
 from ..dtypes import accumulator, is_complex, is_integral
 from ..ir.expr import ScalarExpr, Semiring, infinity_of, product_expr
 from ..ir.graph import Epilogue
@@ -11,13 +13,20 @@ from .step import Draft, StageStep, StageSteps, StageTensor, lay_out
 
 
 def build_steps(
-    network: Network, tree: Tree, epilogue: Epilogue, accumulator_dtype: str | None = None
+    network: Network,
+    tree: Tree,
+    epilogue: Epilogue,
+    accumulator_dtype: str | None = None,
+    read: Sequence[int] = (),
 ) -> StageSteps:
-    """Return a network's steps. With `accumulator_dtype`, slices of summed labels add up in that type."""
+    """Return a network's steps. With `accumulator_dtype`, slices of summed labels add up in that type.
+
+    `read` has the operands that an op of one step reads, if those are not all of them.
+    """
     draft = Draft(network, epilogue, tree.problem.target)
     if network.is_scaled:
         return _scaled_steps(draft, tree, accumulator_dtype)
-    root = _contract(draft, tree)
+    root = _contract(draft, tree, read)
     result = StageTensor(network.output, network.result.dtype)
     needs_epilogue = _needs_epilogue(draft, root)
 
@@ -27,7 +36,10 @@ def build_steps(
         lay_out(draft, root, StageTensor(accumulator_axes, accumulator(draft.nodes[root].dtype)))
     else:
         lay_out(draft, root, result)
-    body = [StageStep(tuple(x), node, expr=_expr(draft, node)) for node, x in draft.operands_of.items()]
+    own = (network.action, network.looked_up) if not network.is_empty else ("", ())
+    body = [
+        StageStep(tuple(x), node, None, _expr(draft, node), *own) for node, x in draft.operands_of.items()
+    ]
 
     prologue, accumulated = [], root
     if accumulator_dtype:
@@ -44,7 +56,10 @@ def build_steps(
         draft.replace_node(accumulated, result)
         epilogue_steps, last = [], accumulated
     inputs, nodes = tuple(draft.inputs), tuple(draft.nodes)
-    return StageSteps(inputs, nodes, tuple(prologue), tuple(body), tuple(epilogue_steps), accumulated, last)
+    counters = () if network.is_empty else tuple(draft.counters)
+    return StageSteps(
+        inputs, nodes, tuple(prologue), tuple(body), tuple(epilogue_steps), accumulated, last, counters
+    )
 
 
 def _scaled_steps(draft: Draft, tree: Tree, accumulator_dtype: str | None) -> StageSteps:
@@ -57,15 +72,17 @@ def _scaled_steps(draft: Draft, tree: Tree, accumulator_dtype: str | None) -> St
     return scaled.contract_steps(draft, _contract(draft, tree), accumulator_dtype)
 
 
-def _contract(draft: Draft, tree: Tree) -> int:
+def _contract(draft: Draft, tree: Tree, read: Sequence[int] = ()) -> int:
     """Add a step for each pair of the tree, fusing on the way. Return the draft's node for the root."""
     if draft.network.is_empty:
         return draft.add_step([], labels_of(draft.network.output))
-    if isinstance(draft.network, MapReduce):
-        operands = list(range(len(draft.network.operands)))
-        read = {label for node in operands for label in draft.labels[node]}
-        kept = tuple(label for label in labels_of(draft.network.output) if label in read)
-        return draft.add_step(operands, kept, draft.network.expr.dtype)
+    if not (network := draft.network).has_path:
+        operands = [*(read or range(len(network.operands))), *draft.counters]
+        labels = {label for node in operands for label in draft.labels[node]}
+        kept = tuple(label for label in labels_of(network.output) if label in labels)
+        return draft.add_step(
+            operands, kept, network.expr.dtype if isinstance(network, MapReduce) else network.dtype
+        )
     if tree.is_leaf(tree.root):
         node = _prepare_operand(draft, tree, tree.root)
         # Even where nothing is summed, a step must write the result.
@@ -85,7 +102,7 @@ def _contract(draft: Draft, tree: Tree) -> int:
 def _expr(draft: Draft, node: int) -> ScalarExpr | None:
     """Return the scalar expression of the step that makes a node, or None for a sum of products or a copy."""
     network, operands = draft.network, draft.operands_of[node]
-    if network.is_ordinary:
+    if network.is_ordinary or network.action:
         return None
     if isinstance(network, MapReduce):
         return network.expr if operands else _reducing(network, 0, network.expr.dtype)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from math import gcd, prod
 from typing import NamedTuple
 
-from ..dtypes import itemsize
+from ..dtypes import COUNTER, itemsize
 from ..ir.expr import ScalarExpr
 
 ALIGNMENT = 16  # bytes in the widest load; a better alignment than this buys nothing
@@ -22,6 +22,8 @@ class Strided(NamedTuple):
     strides: tuple[int, ...]  # in elements, for each mode of the contraction
     conjugate: bool = False  # whether it is conjugated as it is read
     alignment: int = ALIGNMENT  # bytes that divide its address
+    # The extent and the stride of each further axis, along which the step computes a position.
+    lookups: tuple[tuple[int, int], ...] = ()
 
 
 class Groups(NamedTuple):
@@ -49,7 +51,9 @@ class Contraction(NamedTuple):
     """`output = addend + sum of the operands' product` over the modes that the output lacks.
 
     Operands after the second are factors that the planner fused in. With no operands the output is 0.
-    An `expr` replaces the product and the sum.
+    An `expr` replaces the product and the sum. Its counters are the last operands.
+
+    An `action` is the step of an op in `ir/indexing.py`, and has that op's operands and then its counters.
 
     A mode is a label, or several that every tensor holds side by side. In `abk,kn->abn` on C-ordered arrays
     of 2 x 3 x 4 and 4 x 5, a and b merge into one mode of 6:
@@ -71,6 +75,21 @@ class Contraction(NamedTuple):
     compute: str  # the real type that operands are cast to before they are multiplied
     addend: Strided | None = None  # for an accumulator, the same memory as the output
     expr: ScalarExpr | None = None  # where nothing is summed, the output may be the same memory as an operand
+    action: str = ""  # "scatter", "sort", "cumsum" or "reverse cumsum"
+
+    @property
+    def is_product(self) -> bool:
+        """True for a sum of products, a copy or a fill."""
+        return self.expr is None and not self.action
+
+    @property
+    def counters(self) -> int:
+        """The number of operands that are counters."""
+        return sum(x.dtype == COUNTER for x in self.operands)
+
+    @property
+    def computes_positions(self) -> bool:
+        return bool(self.action or (self.expr and self.counters))
 
     @property
     def tensors(self) -> tuple[Strided, ...]:
@@ -99,7 +118,7 @@ class Contraction(NamedTuple):
     @property
     def blend(self) -> Blend | None:
         """The modes that make this step a `Blend`, or None if it is not one."""
-        if self.expr or len(self.operands) != 3:
+        if len(self.operands) != 3 or not self.is_product:
             return None
         if {self.compute, *(x.dtype for x in self.tensors)} != {BLENDED_DTYPE}:
             return None
@@ -134,7 +153,9 @@ class Contraction(NamedTuple):
         """Batch, M, N and K. A step with no second operand counts as a product with a vector."""
         if self.blend:
             return self.unblended()[0].matrix_sizes
-        if len(self.operands) < 2:
+        if self.action and self.action != "sort":
+            return 1, prod(self.extents), 1, 1 if self.action == "scatter" else self.output.lookups[0][0]
+        if len(self.operands) < 2 or self.computes_positions:
             return 1, self.size(self.kept), 1, self.size(self.summed)
         batch, m, n, k = map(self.size, self.groups)
         return batch, m, n, k
@@ -142,7 +163,13 @@ class Contraction(NamedTuple):
     @property
     def traffic(self) -> int:
         """The bytes that any implementation must move."""
-        return sum(map(self.bytes_of, self.tensors))
+        if not self.computes_positions:
+            return sum(map(self.bytes_of, self.tensors))
+        total = 0
+        for tensor in (x for x in self.tensors if x.dtype != COUNTER):
+            size = self.bytes_of(tensor) * prod(extent for extent, _ in tensor.lookups)
+            total += min(size, prod(self.extents) * itemsize(tensor.dtype)) if self.expr else size
+        return total
 
     @property
     def scratch_limit(self) -> int:
@@ -153,6 +180,7 @@ class Contraction(NamedTuple):
         return prod(self.extents[mode] for mode in modes)
 
     def bytes_of(self, tensor: Strided) -> int:
+        """Return the bytes of a tensor's elements along the modes, without its lookups."""
         return itemsize(tensor.dtype) * prod(n for n, stride in zip(self.extents, tensor.strides) if stride)
 
     def merged(self) -> "Contraction":
@@ -177,7 +205,9 @@ class Contraction(NamedTuple):
         new = [x._replace(strides=tuple(row[i] for row in rows)) for i, x in enumerate(tensors)]
         count = len(self.operands)
         addend = new[count] if self.addend else None
-        return Contraction(tuple(extents), tuple(new[:count]), new[-1], self.compute, addend, self.expr)
+        return Contraction(
+            tuple(extents), tuple(new[:count]), new[-1], self.compute, addend, self.expr, self.action
+        )
 
 
 def dense_strides(extents: Sequence[int] | Mapping[int, int], order: Iterable[int]) -> dict[int, int]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from math import prod
 from typing import NamedTuple
 
-from ..dtypes import HALF_TYPES, is_complex, real
+from ..dtypes import COUNTER, HALF_TYPES, is_complex, real
 from ..ir.expr import ScalarExpr
 from ..ir.graph import Epilogue
 from ..ir.network import Axes, Network, Operand, labels_of
@@ -28,7 +28,8 @@ class StageStep(NamedTuple):
     output: int
     addend: int | None = None  # the output itself, when that is an accumulator
     expr: ScalarExpr | None = None  # as in `Contraction`
-    action: str = ""  # a `ScanStep`'s action, which then replaces the contraction
+    action: str = ""  # as in `Contraction` or, in a scaled network, as in `ScanStep`
+    lookups: tuple[int, ...] = ()  # the labels that it does not loop over
 
     @property
     def reads(self) -> tuple[int, ...]:
@@ -66,6 +67,7 @@ class StageSteps(NamedTuple):
     epilogue: tuple[StageStep, ...]
     accumulator: int  # the node that the body leaves for the epilogue
     result: int  # the node that is written out: the accumulator, if there is no epilogue
+    counters: tuple[int, ...] = ()  # the nodes that are counters. A slice gives each its label's first index
 
 
 def intermediate_dtype(network: Network, sources: Iterable[str]) -> str:
@@ -100,6 +102,7 @@ class Draft:
             (self._add_input(addend, network.broadcast_axes(addend.shape)), self._add_input(weight, ()))
             for addend, weight in epilogue.added
         ]
+        self.counters = [self.add_node(StageTensor((label,), COUNTER)) for label in network.counters]
 
     def _add_input(self, operand: Operand, term: Axes) -> int:
         self.inputs.append(operand)

@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from ..dtypes import accumulator, is_integral
 from ..ir.expr import ExprBuilder
+from ..ir.fold import fold_through
 from ..ir.graph import Gradient, Graph, Node
-from ..ir.network import Operand
-from ..ir.ops import Contract, Derivative, MapReduce, copy_of
+from ..ir.network import Network, Operand, labels_of
+from ..ir.ops import Derivative, MapReduce, copy_of
 
 _MOST_SUMMANDS = 24  # of one node: a kernel has 4 KiB of parameters
 
@@ -26,10 +27,7 @@ class Derived(NamedTuple):
 
 def differentiable_reads(node: Node) -> list[tuple[int, str]]:
     """Return the position and the name of each value by which the node has a derivative."""
-    if not isinstance(node.op, MapReduce):
-        return list(enumerate(node.reads))
-    detached = range(len(node.reads)) if is_integral(node.op.dtype) else node.op.detached
-    return [(i, name) for i, name in enumerate(node.reads) if i not in detached]
+    return [(i, node.reads[i]) for i in node.op.differentiable]
 
 
 def dependents(nodes: Iterable[Node], sources: Collection[str]) -> set[str]:
@@ -50,9 +48,8 @@ def saved_values(graph: Graph, sources: Collection[str]) -> list[str]:
     for node in graph.nodes:
         op, names = node.op, [*node.reads, None, node.name, None]  # as `Derivative` counts them
         varying = [index for index, name in differentiable_reads(node) if name in active]
-        varying = (
-            varying[:2] if op.is_ordinary else varying
-        )  # two gradients of a product read all its operands
+        # Two gradients of a product read all its operands.
+        varying = varying[:2] if op.is_ordinary else varying
         read = {names[i] for x in varying for i in _differentiable(node).vjp(x, op.result, op.dtype).reads}
         saved += [name for name in dict.fromkeys((*node.reads, node.name)) if name in read]
     return saved
@@ -103,12 +100,9 @@ def vjp(graph: Graph, cotangents: Mapping[str, tuple[str, Operand]], wanted: Seq
         own = dtype if is_single else accumulator(dtype)
         parts = []
         for number, (reader, index) in enumerate(readers[value]):
-            seed = found[reader.name]
-            derivative = _differentiable(reader).vjp(index, builder.arrays[seed], own)
             part = name if is_single else f"part {number} of {name}"
-            if is_single and value in inputs and derivative.op.result.dtype != dtype:
-                part = f"uncast {name}"
-            parts.append(builder.derivative(part, reader, seed, derivative, like=value))
+            must_cast = is_single and value in inputs
+            parts.append(builder.gradient(part, reader, index, found[reader.name], own, must_cast))
         return builder.total(name, parts + seeds, dtype) if parts != [name] else name
 
     inputs = dict(graph.inputs)
@@ -155,8 +149,8 @@ def jvp(graph: Graph, tangents: Mapping[str, tuple[str, Operand]]) -> tuple[Deri
     return builder.derived(), found
 
 
-def _differentiable(node: Node) -> Contract | MapReduce:
-    assert isinstance(node.op, Contract | MapReduce) and not node.op.is_scaled and node.epilogue.is_empty
+def _differentiable(node: Node) -> Network:
+    assert not node.op.is_scaled and node.epilogue.is_empty
     return node.op
 
 
@@ -172,8 +166,81 @@ class _DerivativeBuilder:
     def derived(self) -> Derived:
         return Derived(tuple(self._nodes), self.arrays, self._like)
 
-    def derivative(self, name: str, of: Node, seed: str, derivative: Derivative, like: str) -> str:
-        """Add a derivative of a node, after the node's weights if it is the first to read them."""
+    def gradient(self, name: str, of: Node, index: int, seed: str, dtype: str, must_cast: bool) -> str:
+        """Add a node's gradient for the value that one operand reads, and return its name.
+
+        With `must_cast`, a gradient that does not come out in `dtype` leaves `name` to its cast.
+        """
+        value, view = of.reads[index], of.op.operands[index]
+        if of.op.masked and of.op.is_ordinary:
+            of = self._without_unused_nans(of, index, seed)
+        derivative = _differentiable(of).vjp(
+            index, self.arrays[seed], accumulator(dtype) if view.window else dtype
+        )
+        if not view.window:
+            is_uncast = must_cast and derivative.op.result.dtype != dtype
+            return self.derivative(f"uncast {name}" if is_uncast else name, of, seed, derivative, like=value)
+        unfolded = self.derivative(f"unfolded {name}", of, seed, derivative)
+        fold = fold_through(view, dtype, self.arrays[unfolded])
+        name = self._add(Node(fresh_name(name, self.arrays), fold, (unfolded,)))
+        self._like[name] = value
+        return name
+
+    def _without_unused_nans(self, product: Node, index: int, seed: str) -> Node:
+        """Return a product whose other factors have 0 for each inf or NaN that meets only cotangents of 0."""
+        op, cotangent = product.op, self.arrays[seed]
+        seed_axes = op.broadcast_axes(cotangent.shape)
+        plain = {"rounded": frozenset(), "wide": False, "out_dtype": "", "masked": False}
+        operands, terms, reads = list(op.operands), list(op.terms), list(product.reads)
+        for other in (i for i, x in enumerate(operands) if i != index and not is_integral(x.dtype)):
+            factor, term, dtype = operands[other], terms[other], operands[other].dtype
+            shared = tuple(x for x in labels_of(seed_axes) if x in term)
+            ops = ExprBuilder()
+            given = accumulator(cotangent.dtype)
+            is_used = ops.expr(ops.apply("not_equal", given, ops.read(0, given), ops.number(0, given)))
+            used = op.as_kind(
+                MapReduce,
+                operands=(cotangent,),
+                terms=(seed_axes,),
+                output=shared,
+                dtype="bool",
+                expr=is_used,
+                **plain,
+            )
+            used_name = self._add(
+                Node(fresh_name(f"used of {product.name}", self.arrays), used.renumbered(), (seed,))
+            )
+
+            ops = ExprBuilder()
+            element = ops.read(0, dtype)
+            is_kept = ops.apply(
+                "bitwise_or", "bool", ops.read(1, "bool"), ops.apply("isfinite", dtype, element)
+            )
+            expr = ops.expr(ops.apply("where", dtype, is_kept, element, ops.number(0, dtype)))
+            terms[other] = labels_of(factor.in_memory_order(term))
+            finite = op.as_kind(
+                MapReduce,
+                operands=(factor, used.result),
+                terms=(term, shared),
+                output=terms[other],
+                dtype=dtype,
+                expr=expr,
+                **plain,
+            )
+            name = fresh_name(f"finite {reads[other]}", self.arrays)
+            reads[other] = self._add(Node(name, finite.renumbered(), (reads[other], used_name)))
+            operands[other] = self.arrays[name]
+        return product._replace(
+            op=op.replace(operands=tuple(operands), terms=tuple(terms)), reads=tuple(reads)
+        )
+
+    def derivative(
+        self, name: str, of: Node, seed: str, derivative: Derivative, like: str | None = None
+    ) -> str:
+        """Add a derivative of a node, after the node's weights if it is the first to read them.
+
+        It has the shape of the value `like`, or by default a fixed one.
+        """
         names = [*of.reads, seed, of.name]
         if len(names) in derivative.reads:  # which stands for the weights
             if of.name not in self._weights and (weights := _differentiable(of).weights()):
@@ -185,7 +252,7 @@ class _DerivativeBuilder:
         name = self._add(
             Node(fresh_name(name, self.arrays), derivative.op, tuple(names[i] for i in derivative.reads))
         )
-        self._like[name] = like
+        self._like[name] = like or name
         return name
 
     def total(self, name: str, parts: Sequence[str], dtype: str) -> str:

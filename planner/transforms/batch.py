@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from ..ir.graph import Graph
 from ..ir.network import Operand
+from ..ir.window import Affine
 
 _BATCH = "[batch]"  # the label's name, which no equation can have
 
@@ -11,7 +12,7 @@ _BATCH = "[batch]"  # the label's name, which no equation can have
 def batched(graph: Graph, inputs: Collection[str], size: int) -> tuple[Graph, set[str]]:
     """Return the graph with a leading batch axis on these inputs, and the names of all values that have one.
 
-    The graph must have no epilogue. A guard takes its maximum over the batch too, and so stays a scalar.
+    The graph must have no epilogue. A guard reduces over the batch too, and so stays a scalar.
 
     >>> from triton_einsum.planner.ir.build import einsum_graph
     >>> from triton_einsum.planner.language.binding import network_of
@@ -23,7 +24,13 @@ def batched(graph: Graph, inputs: Collection[str], size: int) -> tuple[Graph, se
     has_batch, guards, nodes = set(inputs), dict(graph.guards), []
 
     def widened(name: str, array: Operand) -> Operand:
-        return array._replace(shape=(size, *array.shape), order=()) if name in has_batch else array
+        if name not in has_batch:
+            return array
+        stored = array.stored._replace(shape=(size, *array.stored.shape), order=())
+        if not array.window:
+            return stored
+        subscripts = [x.substituted(lambda axis: Affine.of(axis + 1)) for x in array.window.subscripts]
+        return stored.viewed([Affine.of(0), *subscripts], (size, *array.shape))
 
     for node in graph.nodes:
         op, label = node.op, len(node.op.extents)

@@ -39,7 +39,8 @@ def rebound(graph: Graph, operands: Sequence[Operand], shapes: Mapping[str, Sequ
 
 
 def _on_arrays(op: Network, arrays: Sequence[Operand], shape: Sequence[int] | None) -> Network:
-    extents: dict[int, int] = {}
+    extents = {label: op.extents[label] for label in op.own_labels}
+    arrays = [_viewed_as(old, new) for old, new in zip(op.operands, arrays)]
 
     def labelled(axes: Axes, array: Operand, old: Operand) -> Axes:
         for label, size in zip(axes, array.shape):
@@ -61,6 +62,16 @@ def _on_arrays(op: Network, arrays: Sequence[Operand], shape: Sequence[int] | No
     sizes = tuple([extents.get(label, 0) for label in range(len(op.extents))])  # the unused ones are dropped
     op = op.replace(operands=operands, terms=terms, output=output, extents=sizes).renumbered()
     return op.replace(names=tuple(map(str, range(len(op.names)))))  # so that equal ops are planned once
+
+
+def _viewed_as(old: Operand, array: Operand) -> Operand:
+    """Return an operand's view of another array, whose shifted and split axes must keep their sizes."""
+    if not old.window:
+        return array
+    passed = old.window.passed_axes(old.shape)
+    if any(axis not in passed and size != old.window.shape[axis] for axis, size in enumerate(array.shape)):
+        raise _misfit(array, old.stored)
+    return old.over(array)._replace(conjugate=array.conjugate)
 
 
 def _misfit(given: Operand, recorded: Operand) -> EinsumError:

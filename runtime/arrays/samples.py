@@ -27,8 +27,9 @@ def random_values(rng: np.random.Generator, count: int, dtype: str) -> Array:
 class Sample(SourceDefaults):
     """A source of random data for timing, made when first read. A large one repeats values to save time."""
 
-    def __init__(self, operand: Operand, seed: int) -> None:
-        self.operand, self._seed = operand, seed
+    def __init__(self, operand: Operand, seed: int, below: int | None = None) -> None:
+        """Describe an array. With `below`, its integers are positions along an axis of that size."""
+        self.operand, self._seed, self._below = operand, seed, below
         self.identity: Hashable = object()
         self._making = threading.RLock()  # all of a device's transfer threads start to read at once
         self._period: Array | None = None
@@ -36,7 +37,10 @@ class Sample(SourceDefaults):
 
     def reshaped(self, operand: Operand) -> "Sample":
         """Return the same values in another shape."""
-        return Sample(operand, self._seed)
+        return Sample(operand, self._seed, self._below)
+
+    def as_positions(self, below: int) -> "Sample":
+        return Sample(self.operand, self._seed, min(below, np.iinfo(self.operand.dtype).max + 1))
 
     @property
     def period(self) -> Array:
@@ -44,7 +48,12 @@ class Sample(SourceDefaults):
         with self._making:
             if self._period is None:
                 count = min(prod(self.operand.shape), _PERIOD)
-                self._period = random_values(np.random.default_rng(self._seed), count, self.operand.dtype)
+                rng, dtype = np.random.default_rng(self._seed), self.operand.dtype
+                self._period = (
+                    rng.integers(0, self._below, count).astype(dtype)
+                    if self._below
+                    else random_values(rng, count, dtype)
+                )
             return self._period
 
     @property

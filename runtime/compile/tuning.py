@@ -47,13 +47,15 @@ def _key(gpu: Gpu, step: Contraction, options: KernelOptions) -> str:
     """
 
     def tensor(x: Strided | None) -> object:
-        return x and [x.dtype, x.strides, x.conjugate, x.alignment]
+        return x and [x.dtype, x.strides, x.conjugate, x.alignment, *x.lookups]
 
     operands = [tensor(x) for x in step.operands]
     fields = [step.extents, operands, tensor(step.output), step.compute, tensor(step.addend)]
     if step.expr:
         ops = [[op.function, op.dtype, op.arguments, op.operand, op.text] for op in step.expr.ops]
         fields.append([ops, step.expr.reduction])
+    if step.action:
+        fields.append(step.action)
     device = [gpu.name, gpu.capability, gpu.multiprocessors, gpu.shared_bytes, gpu.triton]
     return json.dumps([device, fields, options.precision])
 

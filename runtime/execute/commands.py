@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from math import prod
+from operator import add
 from typing import NamedTuple
 
 from ...planner.memory.stage import Stage
@@ -19,6 +20,7 @@ NOTHING_KEPT = -1  # less than every tensor's loop depth, so that all of them ar
 # alone. Beyond this many bytes, the steps are long enough to hide the host's work between them. Not measured.
 MOST_ARENA_BYTES = 8 << 20
 _ARENA = -1  # stands for the arena's slot, which follows the caller's slots
+ZERO = Place(-2)  # the address 0, at which an unsliced counter starts. Its slot comes last
 # Arenas on the host that no thread is using. A new one's pages would have to be zeroed.
 _idle_arenas: list[Buffer] = []
 
@@ -96,7 +98,7 @@ def _callable(stage: Stage, lowered: LoweredStep, device: Device) -> KernelCalla
     if lowered.grouped:
         return in_a_group_of_one(device, contraction)
     if not stage.network.is_scaled:
-        return device.kernel_fn(contraction, options, scratch, runs)
+        return shifted(device.kernel_fn(contraction, options, scratch, runs), lowered.offsets)
     from ...planner.steps.scaled import ScaledProduct, ScanStep  # only now, for a small job's start
 
     tensors, elements = stage.steps.nodes, prod(contraction.extents)
@@ -110,6 +112,14 @@ def _callable(stage: Stage, lowered: LoweredStep, device: Device) -> KernelCalla
         return device.kernel_fn(zeroing(elements, target), options, 0, runs)
     inputs = tuple(i for i, node in enumerate(step.operands) if node < len(stage.steps.inputs))
     return device.scaled_kernel_fn(ScaledProduct(contraction, inputs), options, scratch, runs)
+
+
+def shifted(kernel_fn: KernelCallable, offsets: Sequence[int]) -> KernelCallable:
+    """Return the callable with these bytes added to its addresses.
+
+    A command list keeps each tensor's own place, by which it knows that a step depends on another.
+    """
+    return (lambda addresses: kernel_fn(list(map(add, addresses, offsets)))) if offsets else kernel_fn
 
 
 def in_a_group_of_one(device: Device, contraction: Contraction) -> KernelCallable:
@@ -156,26 +166,27 @@ class CommandList:
 
     def as_callable(self, slots: int) -> KernelCallable:
         """Return the callable, which takes the address in each of the caller's slots."""
-        if not self._bytes:
+        zero = [0] if any(ZERO in step.places for step in self._steps) else []
+        if not (self._bytes or zero):
             return self._device.prepare_sequence(self._steps, slots)
 
         def in_slot(place: Place) -> Place:
-            return Place(slots, place.offset) if place.slot == _ARENA else place
+            return Place(slots - 1 - place.slot, place.offset) if place.slot < 0 else place
 
         steps = [step._replace(places=tuple(map(in_slot, step.places))) for step in self._steps]
-        run = self._device.prepare_sequence(steps, slots + 1)
+        run = self._device.prepare_sequence(steps, slots + 1 + len(zero))
         allocate, size = self._device.allocate, self._bytes
 
         def run_in_new_arena(addresses: Sequence[int]) -> None:
             arena = allocate(size)
-            run([*addresses, arena.address])
+            run([*addresses, arena.address, *zero])
 
         def run_in_idle_arena(addresses: Sequence[int]) -> None:
             try:
                 arena = _idle_arenas.pop()
             except IndexError:
                 arena = allocate(MOST_ARENA_BYTES)
-            run([*addresses, arena.address])
+            run([*addresses, arena.address, *zero])
             _idle_arenas.append(arena)
 
         is_reused = isinstance(self._device, HostDevice) and size <= MOST_ARENA_BYTES

@@ -19,7 +19,7 @@ from ..devices.base import Buffer, Device, Transfer, wait
 from ..devices.resident import DeviceArray, DeviceValue
 from ..devices.sequence import KernelCallable, Place
 from ..schedule import FEWEST_BATCHED, lower_stage
-from .commands import MOST_ARENA_BYTES, CommandList, PreparedSchedule, arena_bytes
+from .commands import MOST_ARENA_BYTES, ZERO, CommandList, PreparedSchedule, arena_bytes
 from .engine import Engine, OneDevice, exclusively
 from .monitor import Monitor
 from .slices import Input, Output
@@ -173,7 +173,9 @@ class ResidentPlan:
         self._stages: list[tuple[PlacedStage, PreparedSchedule, set[str]]] = []
         known: dict[object, PreparedSchedule] = {}  # equal nodes share their stage
         for x in stages:
-            own = {node: layouts[name] for node, name in enumerate(x.reads) if name in layouts}
+            own = x.stage.in_place(
+                {node: layouts[name] for node, name in enumerate(x.reads) if name in layouts}
+            )
             key = id(x.stage), x.memory_limit, tuple(own.items())
             if key not in known:
                 schedule = lower_stage(
@@ -191,6 +193,8 @@ class ResidentPlan:
         for placed, schedule, dying in self._stages:
             stage, reads, makes, _, overwrites = placed
             buffers = {node: values[reads[node]] for node in stage.used_inputs}
+            for node in stage.steps.counters:
+                buffers[node] = Buffer(0, None)
             if makes in values or (overwrites and not visit):
                 buffers[stage.steps.result] = values[overwrites or makes]
             if visit:
@@ -207,7 +211,9 @@ class ResidentPlan:
         for (stage, reads, makes, _, _), schedule, _ in self._stages:
             if makes not in places:
                 places[makes] = commands.temporary(stage.sizes[stage.steps.result])
-            given = {node: places[name] for node, name in enumerate(reads)}
+            given = {node: places[name] for node, name in enumerate(reads)} | dict.fromkeys(
+                stage.steps.counters, ZERO
+            )
             commands.record(schedule.commands, given | {stage.steps.result: places[makes]})
         return commands.as_callable(len(names))
 

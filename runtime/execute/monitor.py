@@ -1,7 +1,7 @@
 """What a running job reports to its caller: its progress, and its time by activity."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 PHASES = ("start", "plan", "compile", "read", "kernels", "write")
@@ -34,6 +34,9 @@ class Monitor:
 
     def iterated(self, count: int) -> None:
         """Note that a program has finished `count` iterations."""
+
+    def tested(self, count: int, sides: Sequence[complex]) -> None:
+        """Note the two sides of a program's condition after `count` iterations."""
 
     def advanced(self, count: int = 1) -> None:
         """Note that `count` slices were computed or, on a GPU, queued."""

@@ -58,7 +58,7 @@ class PreparedProgram:
         monitor: Monitor,
         workspace: Workspace,
     ) -> None:
-        """Run one graph, and raise `DoesNotFit` if one of its guards fails."""
+        """Run one graph, and raise an error if one of its guards fails."""
         scalars = {name: self._scalar(Operand((), "float64"), workspace) for name, _ in phase.graph.guards}
         self.executable(phase).run(inputs, {**outputs, **scalars}, monitor, workspace)
         phase.graph.require_fit(lambda name: read_block(scalars[name], ()).item())
@@ -110,7 +110,7 @@ class PreparedProgram:
                     checkpoint.save(count, lambda name, file: self._write(values[name], file), is_last)
             monitor.iterated(count)
 
-        return compiled.advance(run, fetch, done, finished), values
+        return compiled.advance(run, fetch, done, finished, monitor.tested), values
 
     def _place(self, name: str, array: Operand, workspace: Workspace) -> Output:
         """Return a place for a value that outlives its phase."""

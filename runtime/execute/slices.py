@@ -62,6 +62,7 @@ class StageRunner:
             self.inputs = [x.resident(self._load) if isinstance(x, DeviceValue) else x for x in inputs]
         epilogue = {node for step in self.stage.steps.epilogue for node in step.reads}
         self._body_inputs = [node for node in self.stage.used_inputs if node not in epilogue]
+        self._body_inputs += self.stage.steps.counters
         self._epilogue_inputs = [node for node in self.stage.used_inputs if node in epilogue]
         self._buffers: dict[int, Buffer] = {}  # by node, what is live on the device
         self._last_position: int | None = None  # of the slice that left them there
@@ -169,7 +170,11 @@ class StageRunner:
             for node in nodes:
                 if self.stage.depths[node] <= kept_depth:
                     continue
-                source, box = self.inputs[node], self.stage.box(node, ranges)
+                box = self.stage.box(node, ranges)
+                if node in self.stage.steps.counters:
+                    loading.buffers[node] = Buffer(box[0].start, None)
+                    continue
+                source = self.inputs[node]
                 if isinstance(source, DeviceArray):
                     loading.buffers[node] = source.block(box)[0]
                     continue
@@ -204,13 +209,11 @@ class StageRunner:
         loading.buffers.clear()  # so that a buffer is freed as soon as the schedule drops it
 
     def _schedule(self, position: int) -> PreparedSchedule:
-        ranges, extents = self.stage.ranges(position), list(self.stage.network.extents)
-        for label, span in ranges.items():
-            extents[label] = len(span)
+        ranges = self.stage.ranges(position)
         layouts = {
             node: source.block(self.stage.box(node, ranges))[1]
             for node, source in enumerate(self.inputs)
             if isinstance(source, DeviceArray)
         }
         with self.monitor.phase("compile"):
-            return self.prepared.schedule(tuple(extents), layouts)
+            return self.prepared.schedule(self.stage.extents_of(ranges), layouts)

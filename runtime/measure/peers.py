@@ -1,10 +1,10 @@
-"""Other libraries' einsums as baselines for the profiler and benchmarks, and a reference to judge them."""
+"""Other libraries' einsums and programs as baselines for the profiler and benchmarks, and a reference to judge them."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib import import_module
 from math import isfinite
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -24,6 +24,9 @@ from .reference.rerun import rerun
 from .reference.spec import EinsumSpec
 from .reference.tiling import plan_tiles
 
+if TYPE_CHECKING:
+    from ...planner.program.source import ProgramSource
+
 _MOST_KEPT = 1 << 21  # the most elements of a reference, which stays in memory; a larger result is sampled
 
 
@@ -33,7 +36,7 @@ class Peer(NamedTuple):
     version: str  # the library's
     work: Callable[[], Any]  # runs the einsum once, and returns the library's own array
     clock: Callable[[Callable[[], object]], float]  # the `Device.clock` of the device that it runs on
-    fetch: Callable[[Any], Array]  # converts what `work` returns to a NumPy array
+    fetch: Callable[[Any], Any]  # converts what `work` returns to NumPy's arrays
 
 
 def peer_library(name: str) -> Any:
@@ -85,6 +88,28 @@ def open_peer(name: str, equation: str, arrays: Sequence[Array], device: Device,
         lambda: library.asarray(library.einsum(equation, *copies, optimize=True), order="C"),
         device.clock,
         library.asnumpy,
+    )
+
+
+def open_program_peer(
+    name: str, program: "ProgramSource", inputs: Mapping[str, Any], device: Device, precision: str
+) -> Peer:
+    """Return the `Peer` of one iteration of a program, whose `fetch` gives each output by name."""
+    if name != "torch":
+        raise ValueError("only torch is timed on a program")
+    from ..arrays.torch_arrays import from_numpy, to_numpy
+    from .torch_script import TorchScript
+
+    check_peer(name, device)
+    library, place = peer_library(name), f"cuda:{device.index}" if isinstance(device, GpuDevice) else "cpu"
+    library.backends.cuda.matmul.allow_tf32 = precision == "fast"
+    tensors = {key: from_numpy(x).to(place) if isinstance(x, np.ndarray) else x for key, x in inputs.items()}
+    script = TorchScript(program, tensors, place)
+    return Peer(
+        library.__version__,
+        script,
+        device.clock,
+        lambda found: {key: to_numpy(x) for key, x in found.items()},
     )
 
 

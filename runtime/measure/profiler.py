@@ -21,10 +21,11 @@ from ..arrays.blocks import Array, Source
 from ..devices.base import Buffer, Device
 from ..devices.cuda.base import GpuDevice
 from ..devices.kernel_device import KernelDevice
-from ..execute.commands import PreparedSchedule
+from ..execute.commands import PreparedSchedule, shifted
 from ..execute.executable import ResidentPlan
 from ..report.description import equation_of, flops_of, sizes_of
 from ..report.gpu_steps import Chooser, StepKernels
+from ..schedule import LoweredStep
 from .sample_step import SampleStep, download, upload, zero
 
 
@@ -128,9 +129,11 @@ class Profiler:
                 record: dict[str, Any] = {"equation": equation_of(stage, lowered.step)}
                 if isinstance(device, KernelDevice):
                     choose: Chooser = device.choose
-                    if tune and not lowered.grouped:
-                        fastest = self._tune(device, lowered.contraction, lowered.scratch, tensors)
-                        kernel_fn = device.prepare_choice(lowered.contraction, fastest)
+                    if tune and not (lowered.grouped or lowered.contraction.action):  # those have one choice
+                        fastest = self._tune(device, lowered, tensors)
+                        kernel_fn = shifted(
+                            device.prepare_choice(lowered.contraction, fastest), lowered.offsets
+                        )
                         prepared.commands[i] = prepared.commands[i]._replace(kernel_fn=kernel_fn)
                         choose = partial(_always, fastest)
                     kernels = StepKernels.of(lowered, device.gpu, choose)
@@ -176,16 +179,17 @@ class Profiler:
                 record |= {key: getattr(binary, key) for key in ("registers", "spill_bytes", "shared_bytes")}
         return found
 
-    def _tune(
-        self, device: KernelDevice, contraction: Contraction, scratch: int, tensors: list[Buffer]
-    ) -> Choice:
+    def _tune(self, device: KernelDevice, lowered: LoweredStep, tensors: list[Buffer]) -> Choice:
         """Time every candidate whose result agrees with the default's, and remember the fastest."""
+        contraction, scratch = lowered.contraction, lowered.scratch
         dtype, addresses = contraction.output.dtype, [x.address for x in tensors]
         count = contraction.bytes_of(contraction.output) // itemsize(dtype)
         kernel_fns = {}
         for choice in candidates(contraction, device.gpu, self.options.for_kernels, scratch):
             try:
-                kernel_fns[choice] = partial(device.prepare_choice(contraction, choice), addresses)
+                kernel_fns[choice] = partial(
+                    shifted(device.prepare_choice(contraction, choice), lowered.offsets), addresses
+                )
             except DeviceError:
                 if not kernel_fns:  # the first candidate is the default, which must work
                     raise

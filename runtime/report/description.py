@@ -37,8 +37,10 @@ def flops_of(step: Contraction) -> int:
     """Return a step's flops. A fused factor is not counted, since it is applied outside the inner loop."""
     if step.blend:
         return sum(map(flops_of, step.unblended()))
+    if step.action:  # an addition for each element
+        return 0 if step.action == "sort" else prod(step.matrix_sizes)
     if step.expr:  # each function counts as one, and so does each term of a reduction
-        functions = sum(bool(op.arguments) and op.function != "cast" for op in step.expr.ops)
+        functions = sum(bool(op.arguments) and op.function not in ("cast", "gather") for op in step.expr.ops)
         return prod(step.extents) * (functions + bool(step.summed or step.addend))
     operands = min(2, len(step.operands))
     return _flops(prod(step.extents), operands, bool(step.summed or step.addend), step.output.dtype)
@@ -50,8 +52,18 @@ def sizes_of(step: Contraction) -> dict[str, int]:
 
 def equation_of(stage: Stage, step: StageStep) -> str:
     spell, nodes = stage.network.spell, stage.steps.nodes
-    terms = [spell(nodes[x].axes) for x in step.operands]
-    inputs = step.expr.spell(terms) if step.expr and not stage.network.has_path else ",".join(terms)
+    views = {node: stage.steps.inputs[node] for node in stage.windows}
+    terms = [spell(nodes[x].axes, views.get(x)) for x in step.operands if x not in stage.steps.counters]
+    inputs = ",".join(terms)
+    if step.expr and not stage.network.has_path:
+        names = stage.network.names
+        counters = [
+            f"first({names[x]})" if x in step.lookups else f"index({names[x]})"
+            for x in stage.network.counters
+        ]
+        inputs = step.expr.spell(terms, counters)
+    elif step.action and not stage.network.is_scaled:
+        inputs = f"{step.action}({inputs})"
     return f"{inputs}->{spell(nodes[step.output].axes)}"
 
 

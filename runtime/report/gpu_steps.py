@@ -70,6 +70,9 @@ def numbered_steps(plans: Sequence[tuple[GraphPlan, Options]]) -> Iterator[Numbe
             stage = scheduled.stage
             inputs = zip(scheduled.reads, stage.steps.inputs)
             origins = {node: makers.get(name, x.name or name) for node, (name, x) in enumerate(inputs)}
+            origins |= {
+                x: f"index {stage.network.spell(stage.steps.nodes[x].axes)}" for x in stage.steps.counters
+            }
             for lowered in lower_stage(stage, scheduled.memory_limit, options).steps:
                 number += 1
                 yield NumberedStep(number, scheduled, lowered, tuple(origins[x] for x in lowered.step.reads))

@@ -50,7 +50,8 @@ def program_of_tensors(
 def _decomposed(call: ProgramCall, tensors: Tensors, numbers: Numbers) -> list[torch.Tensor]:
     """Run the graphs in turn. A loop-carried value is a tensor, so autograd follows it through iterations."""
     # Whether integers can overflow is decided for one set of sizes, so a trace must hold for those alone.
-    if any(not (x.is_floating_point() or x.is_complex()) for x in tensors):
+    # So is a shifted subscript's range, or the count of a mean.
+    if call.depends_on_sizes or any(not (x.is_floating_point() or x.is_complex()) for x in tensors):
         shapes = [tuple(map(int, x.shape)) for x in tensors]
         tensors = list(map(pinned, tensors, shapes)) if is_unguarded() else tensors
     program, place = _specialised(call, example_signatures(tensors), numbers_key(numbers)), tensors[0].device
@@ -82,7 +83,7 @@ def _encode(frozen: str, names: tuple[str, ...], values: tuple[complex, ...]) ->
     *fields, options = literal_eval(frozen)
     numbers = {name: [type(x).__name__, repr(x)] for name, x in zip(names, values)}
     return stored_text(
-        options, dict(zip(("text", "outputs", "repeat", "until", "dtype"), fields), numbers=numbers)
+        options, dict(zip(("text", "outputs", "repeat", "until", "dtype", "sizes"), fields), numbers=numbers)
     )
 
 

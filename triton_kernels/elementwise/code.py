@@ -11,18 +11,18 @@ from ...planner.ir.functions import FUNCTIONS
 from ..launch import RuntimeInt, Type
 from ..views import scalar_type
 
-_LEAVES = ("read", "number", "constant")  # the functions that have no arguments
-_TESTS = ("equal", "greater")  # their values are bool
+_LEAVES = ("read", "view", "number", "constant")  # the functions that have no arguments
+_TESTS = ("equal", "greater", "at_least")  # their values are bool
 _FLOAT32_OVERFLOW = 2.0**128 - 2.0**103  # from here on, a number rounds to infinity
 
 # About how many machine instructions a float32 function becomes, where that is more than one. They only size
 # tiles, so that no kernel is too long to compile quickly.
 _LENGTHS = {
     **dict.fromkeys(_LEAVES, 0),
-    # These are only parts of integer powers and of complex functions, so they have no row of their own.
+    # These are only parts of integer powers, floor division and complex functions, so they have no row of their own.
     "integer_power": 12,
-    **dict.fromkeys(("log1p", "sinh", "cosh", "hypot"), 25),
-    **dict.fromkeys(("sin", "cos", "atan2"), 80),
+    **dict.fromkeys(("sinh", "cosh", "hypot", "quotient"), 25),
+    **dict.fromkeys(("atan2", "fmod"), 80),
     **{row.device: row.cost for row in FUNCTIONS.values()},
 }
 _FLOAT64_LENGTH = 3  # times as long, for those functions
@@ -33,6 +33,7 @@ class CodeInstruction(NamedTuple):
 
     function    a                              b
     read        the operand                    0 for its real part, 1 for the imaginary
+    view        the operand, which is a table  0 for its pointers, 1 for their mask
     number      its place in `Code.numbers`
     constant    its bits
     any other   its arguments' positions, of which the last is repeated to make three
@@ -95,6 +96,9 @@ class CodeValue:
     def __gt__(self, other: "CodeValue | float") -> "CodeValue":
         return self.apply("greater", other)
 
+    def __ge__(self, other: "CodeValue | float") -> "CodeValue":
+        return self.apply("at_least", other)
+
     def __lt__(self, other: "CodeValue | float") -> "CodeValue":
         return self.like(other) > self
 
@@ -145,6 +149,11 @@ class CodeWriter:
 
     def read(self, operand: int, part: int, dtype: str) -> CodeValue:
         return self._add("read", dtype, operand, part, 0)
+
+    def load(self, operand: int, offset: CodeValue, inside: CodeValue, dtype: str) -> CodeValue:
+        """Add a load from a table, `offset` scalars past its view's own place. It is 0 unless `inside`."""
+        pointers, mask = (self._add("view", "bool", operand, part, 0) for part in (0, 1))
+        return self.apply("load", dtype, [pointers, offset, mask & inside])
 
     def number(self, value: float, dtype: str) -> CodeValue:
         """Add a number that is passed at run time.

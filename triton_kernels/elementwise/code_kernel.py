@@ -13,6 +13,8 @@ def evaluate(code: tl.tuple, operands: tl.tuple) -> tl.tuple:
     for i in tl.static_range(len(steps)):  # a variable for `steps[i]` would make tensors of its constants
         if steps[i].function == "read":
             value = operands[steps[i].a][steps[i].b].to(steps[i].dtype)
+        elif steps[i].function == "view":
+            value = operands[steps[i].a][steps[i].b]
         elif steps[i].function == "number":
             value = from_bits(code.numbers[steps[i].a], steps[i].dtype)
         elif steps[i].function == "constant":
@@ -51,6 +53,13 @@ def apply(FUNCTION: tl.constexpr, DTYPE: tl.constexpr, a: tl.tensor, b: tl.tenso
         value = a == b
     elif FUNCTION == "greater":
         value = a > b
+    elif FUNCTION == "at_least":
+        value = a >= b
+    elif FUNCTION == "quotient":  # of integers, rounded towards 0
+        value = a // b
+    elif FUNCTION == "load":
+        pointers, inside = tl.broadcast(a + b, c)
+        value = tl.load(pointers, inside, 0).to(DTYPE)
     elif FUNCTION == "and":
         value = a & b
     elif FUNCTION == "or":
@@ -71,6 +80,8 @@ def apply(FUNCTION: tl.constexpr, DTYPE: tl.constexpr, a: tl.tensor, b: tl.tenso
         value = libdevice.div_rn(a, b)
     elif FUNCTION == "pow":
         value = libdevice.pow(a, b)
+    elif FUNCTION == "fmod":
+        value = libdevice.fmod(a, b)
     elif FUNCTION == "hypot":
         value = libdevice.hypot(a, b)
     elif FUNCTION == "atan2":

@@ -124,6 +124,52 @@ def tanh(z: Complex) -> Complex:
     return Complex(where(x.equals(0), x, real), where(y.equals(0), y, imag))
 
 
+def sin(z: Complex) -> Complex:
+    """Return -i sinh(i z)."""
+    real, imag = _hyperbolic(-z.imag, z.real, is_sine=True)
+    return Complex(imag, -real)
+
+
+def cos(z: Complex) -> Complex:
+    """Return cosh(i z)."""
+    return _hyperbolic(-z.imag, z.real, is_sine=False)
+
+
+def _hyperbolic(x: CodeValue, y: CodeValue, is_sine: bool) -> Complex:
+    """Return the sinh or the cosh of x + i y.
+
+    Past the largest exponent, both are `exp(|x|) / 2` in size, which may overflow while a part does not.
+    """
+    sinh, cosh, cosine, sine = x.apply("sinh"), x.apply("cosh"), y.apply("cos"), y.apply("sin")
+    far, sign = exp(Complex(abs(x) - 2, y)), x.like(1).apply("copysign", x)
+    half = math.exp(2) / 2
+    if is_sine:
+        near, far = Complex(sinh * cosine, cosh * sine), Complex(far.real * half * sign, far.imag * half)
+    else:
+        near, far = Complex(cosh * cosine, sinh * sine), Complex(far.real * half, far.imag * half * sign)
+    real, imag = select(abs(x) > _LARGEST_EXPONENT[x.dtype], far, near)
+    # A factor that is exactly 0 gives 0, even beside a NaN.
+    real = where(x.equals(0) & is_nan(real), x, real) if is_sine else real
+    is_flat = y.equals(0) if is_sine else y.equals(0) | x.equals(0)
+    return Complex(real, where(is_flat & is_nan(imag), y if is_sine else x.like(0), imag))
+
+
+def equal(z: Complex, w: Complex) -> CodeValue:
+    return z.real.equals(w.real) & z.imag.equals(w.imag)
+
+
+def not_equal(z: Complex, w: Complex) -> CodeValue:
+    return ~equal(z, w)
+
+
+def has_nan(z: Complex) -> CodeValue:
+    return is_nan(z.real) | is_nan(z.imag)
+
+
+def all_finite(z: Complex) -> CodeValue:
+    return (abs(z.real) < inf) & (abs(z.imag) < inf)
+
+
 def select(test: CodeValue | bool, chosen: Complex, otherwise: Complex) -> Complex:
     """Pick one of two numbers. A Python bool picks at once, and the other number's code is then dropped."""
     if isinstance(test, bool):

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...planner.dtypes import accumulator, is_complex, itemsize, real
+from ...planner.dtypes import COUNTER, accumulator, is_complex, itemsize, real
 from ...planner.ir.expr import COMBINERS, ExprBuilder, ScalarExpr, ScalarOp
 from ...planner.promotion import promote
 from ...planner.rounding import ceil_div, power_of_two
-from ...planner.steps.contraction import Contraction
+from ...planner.steps.contraction import Contraction, Strided
 from ..builder import LaunchBuilder
 from ..choice import Choice, KernelVerdict, LoweringContext, Tile, unestimated
 from ..gpu import WARP, Gpu
@@ -15,7 +15,7 @@ from ..launch import KernelView, Launch, RuntimeInt, Type, variable
 from ..modes import PAIR, SPLIT, Digit, Order, ScalarTensor, interleave, modes_of, scalars, size_of
 from ..reduce import family as reduce
 from ..reduce.family import SUM_BLOCK, SumOfProducts, in_numbers, order_of_outputs
-from ..views import numbers_view, scalar_type
+from ..views import broadcast_along, numbers_view, scalar_type
 from .code import Code, bits_of
 from .translate import OperandType, factors_of, held_as, translate
 
@@ -81,7 +81,7 @@ class MapReduceWork(NamedTuple):
         """Return the code that computes what is stored from the accumulator and any addend."""
         ops = ExprBuilder()
         total = ops.read(0, self.expr.dtype)
-        return self._with_epilogue(ops, total, ((self.expr.dtype, False),))
+        return self._with_epilogue(ops, total, (OperandType(self.expr.dtype),))
 
     def whole_code(self) -> Code:
         """Return the code from the operands and any addend to what is stored, where nothing is reduced."""
@@ -93,7 +93,7 @@ class MapReduceWork(NamedTuple):
             dtype = accumulator(promote([self.expr.dtype, stored]))
             both = ops.cast(value, dtype), ops.read(len(sources), dtype)
             value = ops.add(ScalarOp(COMBINERS[self.expr.reduction], dtype, both))
-            sources = (*sources, (stored, False))
+            sources = (*sources, OperandType(stored))
         wanted = number_type(self.target)
         if is_complex(wanted) or is_complex(ops.ops[value].dtype):  # the store makes any other cast
             value = ops.cast(value, wanted)
@@ -106,7 +106,9 @@ class MapReduceWork(NamedTuple):
         partial = builder.dense(real(dtype), [*parts, *self.target.fastest_first(self.outputs), mode])
         ops = ExprBuilder()
         reading = ops.expr(ops.read(0, dtype), self.expr.reduction)
-        combining = self._replace(expr=reading, operands=[partial], sources=((dtype, False),), terms=[mode])
+        combining = self._replace(
+            expr=reading, operands=[partial], sources=(OperandType(dtype),), terms=[mode]
+        )
         return self._replace(target=partial, addend=None), combining
 
 
@@ -115,13 +117,18 @@ def work_of(contraction: Contraction, expr: ScalarExpr) -> MapReduceWork:
     count = len(contraction.operands)
     return MapReduceWork(
         expr,
-        operands=[x._replace(dtype="uint8") if x.dtype == "bool" else x for x in tensors[:count]],
-        sources=tuple((x.dtype, x.conjugate) for x in contraction.operands),
+        operands=[operand_tensor(x, slot) for slot, x in enumerate(contraction.operands)],
+        sources=tuple(OperandType(x.dtype, x.conjugate, x.lookups) for x in contraction.operands),
         target=tensors[-1],
         outputs=contraction.kept,
         terms=contraction.summed,
         addend=tensors[count] if contraction.addend else None,
     )
+
+
+def operand_tensor(operand: Strided, slot: int) -> ScalarTensor:
+    """Return an operand as the kernels take it, with a bool or a counter as bytes."""
+    return scalars(operand._replace(dtype="uint8") if operand.dtype in ("bool", COUNTER) else operand, slot)
 
 
 def number_type(tensor: ScalarTensor) -> str:
@@ -201,7 +208,7 @@ def as_sum(work: MapReduceWork) -> SumOfProducts:
 def reducing_tile(builder: LaunchBuilder, work: MapReduceWork, gpu: Gpu) -> Tile:
     """Return the tile of `multiply_sum`, made smaller for many operands or a long code."""
     tile = reduce.default_tile(builder, as_sum(work), gpu)
-    registers = work.accumulator_registers + sum(registers_of(dtype) for dtype, _ in work.sources)
+    registers = work.accumulator_registers + sum(registers_of(x.dtype) for x in work.sources)
     area = _THREADS * _elements(_MOST_REDUCED_ELEMENTS, registers, work.term_length)
     terms_are_fast = as_sum(work).terms_are_fast(builder)
     fast, slow = (tile.k, tile.m) if terms_are_fast else (tile.m, tile.k)
@@ -268,6 +275,11 @@ def lower(builder: LaunchBuilder, contraction: Contraction, choice: Choice, gpu:
     combine(builder, combining, gpu)
 
 
+def add_elementwise(builder: LaunchBuilder, work: MapReduceWork) -> None:
+    """Add the launch of some work that reduces nothing, with the default tile."""
+    _launch_plane(builder, work, _plane_tile(builder, work))
+
+
 def combine(builder: LaunchBuilder, combining: MapReduceWork, gpu: Gpu) -> None:
     """Reduce the partial results of a split reduction, in a fixed order."""
     _launch_reduction(builder, combining, reducing_tile(builder, combining, gpu), name="combine")
@@ -277,7 +289,7 @@ def _launch_plane(builder: LaunchBuilder, work: MapReduceWork, tile: Tile) -> No
     orders = rows, columns = [builder.order(modes) for modes in plane_of(builder, work)]
     tiles_across = ceil_div(size_of(columns), tile.m)
     arguments = (
-        _operand_views(work.tensors[:-1], orders, (tile.k, tile.m), tile.warps),
+        _operand_views(work.tensors[:-1], work.sources, orders, (tile.k, tile.m), tile.warps),
         numbers_view(work.target, orders),
         work.whole_code(),
         PlaneTiling(tile.k, tile.m, variable(tiles_across), builder.index_type(work.tensors, orders)),
@@ -293,9 +305,9 @@ def _launch_reduction(
     outputs, terms = order_of_outputs(builder, as_sum(work), tile), _order_of_terms(builder, work, tile)
     terms_are_fast = as_sum(work).terms_are_fast(builder)
     if terms_are_fast:
-        operands = _operand_views(work.operands, [outputs, terms], (tile.m, tile.k), tile.warps)
+        operands = _operand_views(work.operands, work.sources, [outputs, terms], (tile.m, tile.k), tile.warps)
     else:
-        operands = _operand_views(work.operands, [terms, outputs], (tile.k, tile.m), tile.warps)
+        operands = _operand_views(work.operands, work.sources, [terms, outputs], (tile.k, tile.m), tile.warps)
 
     def result(tensor: ScalarTensor) -> KernelView:
         return numbers_view(tensor, [outputs, [Digit(SPLIT, splits)]], unmasked=[1])
@@ -341,10 +353,20 @@ def _order_of_terms(builder: LaunchBuilder, work: MapReduceWork, tile: Tile) -> 
 
 
 def _operand_views(
-    tensors: Sequence[ScalarTensor], orders: Sequence[Order], sides: tuple[int, int], warps: int
+    tensors: Sequence[ScalarTensor],
+    sources: Sequence[OperandType],
+    orders: Sequence[Order],
+    sides: tuple[int, int],
+    warps: int,
 ) -> tuple[KernelView, ...] | None:
     """Return the operands' views by a tile's rows and columns, or None if there are no operands."""
-    return tuple(_operand_view(x, orders, sides, warps * WARP) for x in tensors) or None
+    views = [_operand_view(x, orders, sides, warps * WARP) for x in tensors]
+    for i, source in enumerate(sources):
+        if source.dtype == COUNTER:
+            views[i] = broadcast_along(numbers_view(tensors[i], orders), (0, 1))._replace(access="count")
+        elif source.lookups:
+            views[i] = numbers_view(tensors[i], orders)._replace(access="lookup")
+    return tuple(views) or None
 
 
 def _operand_view(

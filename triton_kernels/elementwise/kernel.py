@@ -3,16 +3,24 @@
 import triton
 import triton.language as tl
 
-from ..jit.addressing import along, fetch_numbers, put_numbers, span
+from ..jit.addressing import along, fetch_numbers, locate, put_numbers, span
 from .code_kernel import evaluate
 from .totals_kernel import add_term, collapse, empty_totals, merge, value_of
 
 
 @triton.jit
 def fetch_matrix(view: tl.tuple, rows: tl.tensor, columns: tl.tensor) -> tl.tuple:
-    """Load a tile's two parts as stored. `flipped` changes which threads load them, not the result."""
+    """Load a tile's two parts as stored. `flipped` changes which threads load them, not the result.
+
+    A counter gives its addresses instead, and a table its pointers and their mask.
+    """
     stored: tl.constexpr = view.pointer.dtype.element_ty
-    if view.flipped:
+    if view.access == "lookup":
+        halves = locate(view, (rows[:, None], columns[None, :]), 0)
+    elif view.access == "count":
+        addresses = locate(view, (rows[:, None], columns[None, :]), 0)[0].to(tl.int64)
+        halves = addresses, addresses
+    elif view.flipped:
         real, imaginary = fetch_numbers(view, (rows[None, :], columns[:, None]), stored)
         halves = tl.trans(real), tl.trans(imaginary)
     else:

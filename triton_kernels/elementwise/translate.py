@@ -1,10 +1,11 @@
 """Translate a `ScalarExpr` into `Code`."""
 
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from math import inf
+from typing import NamedTuple
 
-from ...planner.dtypes import accumulator, is_complex, is_integral, itemsize, real
+from ...planner.dtypes import COUNTER, accumulator, is_complex, is_integral, itemsize, real
 from ...planner.ir.expr import ScalarExpr, ScalarOp
 from ...planner.ir.functions import function_named
 from . import complex_functions
@@ -12,7 +13,15 @@ from .code import Code, CodeValue, CodeWriter, where
 from .complex_functions import Complex
 
 CodeNumber = CodeValue | Complex
-OperandType = tuple[str, bool]  # an operand's dtype, and whether it is conjugated as it is read
+
+
+class OperandType(NamedTuple):
+    """All of an operand that the code depends on, as in `Strided`."""
+
+    dtype: str
+    conjugate: bool = False
+    lookups: tuple[tuple[int, int], ...] = ()
+
 
 _TRUTH = "int32"  # holds a bool as 0 or 1, since a thread has few registers of one bit
 _BOOLEAN = {"add": "or", "multiply": "and"}
@@ -34,10 +43,15 @@ def translate(expr: ScalarExpr, sources: tuple[OperandType, ...], factored: bool
     """
     writer = CodeWriter()
     values: list[CodeNumber] = []
+    counters = [i for i, x in enumerate(sources) if x.dtype == COUNTER]
     for op in expr.ops:
         arguments = [values[x] for x in op.arguments]
         if op.function == "read":
-            value = _read(writer, op, *sources[op.operand])
+            value = _read(op, sources[op.operand], partial(writer.read, op.operand))
+        elif op.function == "gather":
+            value = _gather(writer, op, sources[op.operand], [_parts(x)[0] for x in arguments])
+        elif op.function == "index":
+            value = writer.read(counters[op.operand], 0, op.dtype)
         elif op.function == "number":
             value = _number(writer, op)
         elif op.function == "cast":
@@ -51,7 +65,7 @@ def translate(expr: ScalarExpr, sources: tuple[OperandType, ...], factored: bool
             z, w = (Complex(*_parts(x)) for x in arguments)
             value = complex_functions.power(z, w, may_be_whole)
         elif isinstance(arguments[0], Complex):
-            value = _complex_function(op.function, [x for x in arguments if isinstance(x, Complex)])
+            value = _complex_function(op, [x for x in arguments if isinstance(x, Complex)])
         else:
             value = _real_function(op, [x for x in arguments if isinstance(x, CodeValue)])
         values.append(value)
@@ -73,13 +87,27 @@ def _parts(number: CodeNumber) -> tuple[CodeValue, ...]:
     return number if isinstance(number, Complex) else (number,)
 
 
-def _read(writer: CodeWriter, op: ScalarOp, dtype: str, conjugate: bool) -> CodeNumber:
-    first = writer.read(op.operand, 0, held_as(dtype))
+def _gather(
+    writer: CodeWriter, op: ScalarOp, table: OperandType, positions: Sequence[CodeValue]
+) -> CodeNumber:
+    """Read a table at these positions. Nothing is loaded where one is out of range."""
+    offset, inside = writer.constant(0, "int64"), writer.constant(1, "int32").to("bool")
+    for position, (extent, stride) in zip(positions, table.lookups, strict=True):
+        inside &= (position >= 0) & (position < writer.number(extent, position.dtype))
+        offset += position.to("int64") * writer.number(
+            stride * (2 if is_complex(table.dtype) else 1), "int64"
+        )
+    return _read(op, table, lambda part, dtype: writer.load(op.operand, offset + part, inside, dtype))
+
+
+def _read(op: ScalarOp, source: OperandType, read_part: Callable[[int, str], CodeValue]) -> CodeNumber:
+    dtype, conjugate, _ = source
+    first = read_part(0, held_as(dtype))
     if dtype == "bool":  # any byte but 0 gives 1. After a comparison, ptxas would go on in predicates
         first = (first + 255).apply("shift_right", 8)
     if not is_complex(dtype):
         return first if dtype == op.dtype else _cast(first, op.dtype)
-    second = writer.read(op.operand, 1, held_as(dtype))
+    second = read_part(1, held_as(dtype))
     return _cast(Complex(first, -second if conjugate else second), op.dtype)
 
 
@@ -113,7 +141,23 @@ def _real_function(op: ScalarOp, arguments: Sequence[CodeValue]) -> CodeValue:
         case "negative":
             return -first
         case "equal" | "greater":
-            return first.apply(function, *others).to(first.dtype)
+            return first.apply(function, *others).to(held_as(op.dtype))
+        case "less":
+            return (first < others[0]).to(_TRUTH)
+        case "less_equal":
+            return (others[0] >= first).to(_TRUTH)
+        case "not_equal" | "isnan":
+            return (~first.equals(arguments[-1])).to(_TRUTH)
+        case "isfinite":
+            return (first.equals(first) if is_integral(first.dtype) else abs(first) < inf).to(_TRUTH)
+        case "sign":  # adding 0 turns -0.0 into 0.0, and keeps a NaN
+            return where(first > 0, 1, where(first < 0, -1, first + 0))
+        case "sigmoid":
+            small = (-abs(first)).apply("exp")
+            return where(first < 0, small, 1) / (small + 1)
+        case "floor_divide" | "remainder":
+            divide = _integer_divmod if is_integral(op.dtype) else _float_divmod
+            return divide(first, others[0])[function == "remainder"]
         case "pow" if is_integral(op.dtype):
             # Given as a constant, the count of bits would have its loop unrolled, which is slow to compile.
             return first.apply("integer_power", *others, first.writer.number(8 * itemsize(op.dtype), "int32"))
@@ -123,11 +167,40 @@ def _real_function(op: ScalarOp, arguments: Sequence[CodeValue]) -> CodeValue:
     return first.apply(_BOOLEAN.get(function, function) if op.dtype == "bool" else function, *others)
 
 
-def _complex_function(function: str, arguments: Sequence[Complex]) -> CodeNumber:
-    form = function_named(function).complex_form
+def _integer_divmod(a: CodeValue, b: CodeValue) -> tuple[CodeValue, CodeValue]:
+    """Return `a // b` and `a % b` as NumPy does. The division is never by 0, and never overflows."""
+    is_zero = b.equals(0)
+    is_minus_one = (b < 0) & b.equals(-1)
+    divisor = where(is_zero | is_minus_one, 1, b)
+    quotient = a.apply("quotient", divisor)
+    rest = a - quotient * divisor
+    is_above = _differ_in_sign(rest, divisor)
+    floor = where(is_zero, 0, where(is_minus_one, -a, where(is_above, quotient - 1, quotient)))
+    return floor, where(is_above, rest + divisor, rest)
+
+
+def _float_divmod(a: CodeValue, b: CodeValue) -> tuple[CodeValue, CodeValue]:
+    """Return `a // b` and `a % b` as NumPy does: from the exact remainder, and with its signs of zero."""
+    rest, zero = a.apply("fmod", b), a.like(0)
+    is_above = _differ_in_sign(rest, b)
+    quotient = (a - rest) / b - where(is_above, 1, zero)  # a whole number, but for its rounding
+    floor = quotient.apply("floor")
+    floor = where(
+        quotient.equals(0), zero.apply("copysign", a / b), where(quotient - floor > 0.5, floor + 1, floor)
+    )
+    remainder = where(rest.equals(0), zero.apply("copysign", b), where(is_above, rest + b, rest))
+    return where(b.equals(0), a / b, floor), remainder
+
+
+def _differ_in_sign(a: CodeValue, b: CodeValue) -> CodeValue:
+    return ((a < 0) & (b > 0)) | ((a > 0) & (b < 0))
+
+
+def _complex_function(op: ScalarOp, arguments: Sequence[Complex]) -> CodeNumber:
+    form = function_named(op.function).complex_form
     assert form  # `ExprBuilder.apply` refuses complex arguments otherwise
     result: CodeNumber = getattr(complex_functions, form)(*arguments)
-    return result
+    return _parts(result)[0].to(_TRUTH) if op.dtype == "bool" else result
 
 
 def _constant_exponent(expr: ScalarExpr, power: ScalarOp) -> complex | None:

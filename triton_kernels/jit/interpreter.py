@@ -5,6 +5,7 @@ kernels can share the process. It is corrected where it differs from a GPU in wa
 computes bfloat16 as numbers, drops the bits that TF32 drops, and has NumPy's functions for libdevice's.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -26,10 +27,15 @@ _ONE_AT_A_TIME = process_lock()  # the patches below are global
 _TF32_BITS = -0x2000  # a mask of all but float32's lowest 13 bits
 _INTEGERS = {"i32": np.int32, "i64": np.int64, "u32": np.uint32}
 _LIBDEVICE = {
-    **{x.device: getattr(np, x.numpy) for x in FUNCTIONS.values() if hasattr(libdevice, x.device)},
-    # Complex functions are built from these too.
-    **{name: getattr(np, name) for name in ("log1p", "sin", "cos", "sinh", "cosh", "hypot", "copysign")},
+    **{
+        x.device: getattr(np, x.numpy)
+        for x in FUNCTIONS.values()
+        if hasattr(libdevice, x.device) and hasattr(np, x.numpy)
+    },
+    # Complex functions and floor division are built from these too.
+    **{name: getattr(np, name) for name in ("sinh", "cosh", "hypot", "copysign", "fmod")},
     "atan2": np.arctan2,
+    "erf": np.vectorize(math.erf),
 }
 
 

@@ -45,7 +45,7 @@ def tiny_dtype(step: Contraction) -> str | None:
     """
     terms = step.size(step.summed)
     tiles = blocks_of(step) * ceil_div(max(terms, 1), TILE_TERMS)
-    if step.expr or terms > _MOST_TERMS or not 0 < tiles <= _MOST_TILES:
+    if not step.is_product or terms > _MOST_TERMS or not 0 < tiles <= _MOST_TILES:
         return None
     dtypes = {x.dtype for x in step.tensors}
     dtype = min(dtypes.intersection(HALF_TYPES), default=step.output.dtype)

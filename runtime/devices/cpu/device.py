@@ -33,6 +33,10 @@ class CpuDevice(HostDevice):
     def prepare(
         self, contraction: Contraction, options: KernelOptions, scratch: int, runs: float = 1
     ) -> KernelCallable:
+        if contraction.action:
+            from .actions import action_callable  # imported late, to keep start-up fast
+
+            return _quietly(action_callable(contraction))
         if contraction.expr:
             from .map_reduce import expr_callable  # imported late, to keep start-up fast
 

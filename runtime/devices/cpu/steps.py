@@ -67,7 +67,7 @@ def _step_of(contraction: Contraction, product: NumpyProduct, by_blas: bool) -> 
 
 def _stored(contraction: Contraction, product: NumpyProduct) -> KernelCallable:
     """Return a callable that writes a product to the output, plus the addend if there is one."""
-    extents, _, output, _, addend, _ = contraction
+    extents, output, addend = contraction.extents, contraction.output, contraction.addend
     compute, target = product.compute, viewer(extents, output, modes=product.modes)
     if not addend:
         return lambda addresses: np.copyto(target(addresses[-1]), compute(addresses), "unsafe")

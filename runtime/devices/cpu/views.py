@@ -23,13 +23,17 @@ _MEMORY = memoryview((ctypes.c_char * (sys.maxsize - _FIRST_ADDRESS)).from_addre
 def viewer(
     extents: Sequence[int], tensor: Strided, broadcast: Sequence[int] = (), modes: Sequence[int] | None = None
 ) -> Viewer:
-    """Return the viewer of a tensor with an axis for each of `modes`, by default all.
+    """Return the viewer of a tensor with an axis for each of `modes`, by default all, and then each lookup.
 
     An axis along which the tensor has stride 0 gets size 1, unless its mode is in `broadcast`.
     """
     modes = range(len(extents)) if modes is None else modes
     shape = [extents[mode] if tensor.strides[mode] or mode in broadcast else 1 for mode in modes]
-    return strided_viewer(tensor.dtype, shape, [tensor.strides[mode] for mode in modes])
+    strides = [tensor.strides[mode] for mode in modes]
+    for extent, stride in tensor.lookups:
+        shape.append(extent)
+        strides.append(stride)
+    return strided_viewer(tensor.dtype, shape, strides)
 
 
 def strided_viewer(dtype: str, shape: Sequence[int], strides: Sequence[int]) -> Viewer:

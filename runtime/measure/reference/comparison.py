@@ -26,13 +26,13 @@ class Comparison:
     # Whether any non-finite value may stand for any other.
     # With an infinite input, the order of the sums decides between inf, -inf and NaN.
     # So does whether a real inf is made complex before a product, which gives inf * 0.
-    any_tree: bool = False
+    any_order: bool = False
     elements: int = 0  # compared so far
     different: int = 0  # outside the tolerance
     not_finite: int = 0  # on either side
     # Of those: finite in the reference, but past the result's range, or inf on the way there.
     overflowed: int = 0
-    unsettled: int = 0  # of those: passed only by `any_tree`
+    unsettled: int = 0  # of those: passed only by `any_order`
     largest: float = 0.0  # the largest difference
     error_norm: float = 0.0  # the 2-norm of the differences
     norm: float = 0.0  # the 2-norm of the wanted values
@@ -79,7 +79,7 @@ class Comparison:
         too_large = np.isinf(x) | (np.isnan(x) & np.isinf(rounded))
         self.overflowed += int((too_large & np.isfinite(wanted)).sum())
         wrong: Array = ~((x == y) | (x == rounded) | (np.isnan(x) & np.isnan(y)))
-        if self.any_tree:
+        if self.any_order:
             unsettled = wrong & ~np.isfinite(x) & ~np.isfinite(y)
             self.unsettled += int(unsettled.sum())
             wrong &= ~unsettled
@@ -87,10 +87,10 @@ class Comparison:
 
 
 def compare(
-    got: Source, want: Source, allowed: Callable[[Box, Array], Array | float], any_tree: bool = False
+    got: Source, want: Source, allowed: Callable[[Box, Array], Array | float], any_order: bool = False
 ) -> Comparison:
     """Compare two sources. `allowed` gives a block's tolerance from its wanted values."""
-    result = Comparison(any_tree)
+    result = Comparison(any_order)
     with np.errstate(all="ignore"):
         for box, block in blocks(got):
             wanted = read_block(want, box)

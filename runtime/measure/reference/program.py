@@ -5,32 +5,75 @@ It shares the parser with the planner, and nothing after that.
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import reduce
-from math import prod
-from operator import add, mul, sub
+from math import erf, prod
+from operator import add, floordiv, mod, mul, sub
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ....planner.dtypes import DTYPES
 from ....planner.program.syntax import (
+    Along,
     Exchange,
     Expression,
     Factors,
     FunctionCall,
+    Group,
+    Index,
     Literal,
     Reduction,
+    Size,
     Statement,
     Tensor,
     Terms,
 )
+from ...arrays.dtypes import numpy_dtype
 from .noise import Noise
+from .subscripts import degree, is_lone, sizes_and_ranges, value_at
 from .tiling import order_calls
 
 # The most elements of a reduction's operand held at once, if one index can be sliced.
 _MOST_ELEMENTS = 1 << 22
 _REDUCTIONS: dict[str, Any] = {"sum": np.add, "max": np.maximum, "min": np.minimum, "logsumexp": np.logaddexp}
-_OF_FLOATS = ("exp", "log", "sqrt", "tanh", "logsumexp")
-_UNROUNDED = ("negative", "conj", "real", "imag", "maximum", "minimum")  # their results are exact
+_REDUCTIONS |= {"mean": np.add, "prod": np.multiply, "any": np.logical_or, "all": np.logical_and}
+_OF_FLOATS = (
+    "exp",
+    "log",
+    "sqrt",
+    "tanh",
+    "sin",
+    "cos",
+    "log1p",
+    "expm1",
+    "erf",
+    "sigmoid",
+    "logsumexp",
+    "mean",
+)
+# The results of these are exact.
+_UNROUNDED = (
+    "negative",
+    "conj",
+    "real",
+    "imag",
+    "maximum",
+    "minimum",
+    "where",
+    "floor",
+    "ceil",
+    "round",
+    "sign",
+    "floor_divide",
+)
+# A device has rounded the arguments of these, a number too, and the least change of one may tip the result.
+_STEPS = ("less", "less_equal", "equal_to", "not_equal")
 _OF_PYTHON: dict[str, Any] = {"add": add, "subtract": sub, "multiply": mul, "power": pow}
+_OF_PYTHON |= {"floor_divide": floordiv, "remainder": mod}
+_NOT_IN_NUMPY: dict[str, Any] = {
+    "erf": np.vectorize(erf, [float]),
+    "sigmoid": lambda x: np.exp(-np.logaddexp(0, -x)),
+    "equal_to": np.equal,
+}
 
 _IndexSlices = Mapping[str, slice]  # the range of each sliced index; the others are whole
 
@@ -50,15 +93,25 @@ class _IndexedArray(NamedTuple):
 
 
 def evaluate(
-    statements: Sequence[Statement], inputs: Mapping[str, Any], iterations: int, noise: Noise
+    statements: Sequence[Statement],
+    inputs: Mapping[str, Any],
+    iterations: int,
+    noise: Noise,
+    sizes: Mapping[str, int] | None = None,
+    dtypes: Mapping[str, str] | None = None,
 ) -> dict[str, Any]:
     """Return every variable after the last iteration. Floats are widened, and integers keep their dtypes.
+
+    `sizes` has the indices that the user has sized. `dtypes` has those of any inputs that are given in a wider
+    one. A position that is out of range is clipped: the job itself has checked that none is.
 
     >>> from triton_einsum.planner.program.parsing import parse
     >>> evaluate(parse("s += x[i] * x[i] + 1"), {"s": 0, "x": np.arange(3)}, 2, Noise())["s"].item()
     12
     """
-    evaluator = _ProgramEvaluator({name: _widened(x) for name, x in inputs.items()}, noise)
+    evaluator = _ProgramEvaluator(
+        {name: _widened(x) for name, x in inputs.items()}, noise, sizes or {}, dtypes or {}
+    )
     with np.errstate(all="ignore"):
         for _ in range(iterations):
             for statement in statements:
@@ -98,12 +151,40 @@ def _promoted(factors: Sequence[_IndexedArray]) -> list[_IndexedArray]:
 class _ProgramEvaluator:
     """A tree-walking interpreter of statements, which adds noise wherever a device would round."""
 
-    def __init__(self, variables: dict[str, Any], noise: Noise) -> None:
-        self.variables, self._noisy = variables, noise.applied
+    def __init__(
+        self, variables: dict[str, Any], noise: Noise, sizes: Mapping[str, int], dtypes: Mapping[str, str]
+    ) -> None:
+        self.variables, self._noisy, self._given_sizes = variables, noise.applied, sizes
+        self._unsigned = {name: x for name, x in dtypes.items() if x.startswith("uint")}  # as `~` must know
+        self._whole_sizes: dict[str, int] = {}  # the statement's, before its ranges are narrowed
+        self._ranges: dict[str, range] = {}
 
     def assign(self, statement: Statement) -> None:
         target, function, expression = statement
+        shapes = {x.name: np.shape(self.variables[x.name]) for x in statement.tensors}
+        self._whole_sizes, self._ranges = sizes_and_ranges(statement, shapes, self._given_sizes)
         value = self._summed(expression, target.free, {})
+        self._unsigned[target.name] = self._unsigned_dtype(
+            [expression, *([target] if statement.updates else [])]
+        )
+        if not (
+            target.is_plain and all(len(self._ranges[x]) == self._whole_sizes.get(x) for x in target.free)
+        ):
+            self.variables[target.name] = self._placed(statement, value)
+            return
+        indices = {
+            x.name for side in (target, expression) for x in side.walk() if isinstance(x, Index | Size)
+        }
+        if not function and not (
+            all(x.is_plain for x in statement.tensors) and indices.isdisjoint(self._given_sizes)
+        ):
+            shape = [len(self._ranges[x]) for x in target.free]
+            labels = tuple(x for x, size in zip(target.free, shape) if size != 1)
+            value = (
+                _IndexedArray(np.broadcast_to(value.along(labels), [x for x in shape if x != 1]), labels)
+                if shape
+                else value
+            )
         if function:
             value = self._apply(function, self._read(target, {}), value)
         if len(target.free) == len(target.indices):
@@ -123,10 +204,127 @@ class _ProgramEvaluator:
         array = self.variables[tensor.name]
         if not tensor.indices:
             return _IndexedArray(array, ())
+        if not (
+            tensor.is_plain and all(len(self._ranges[x]) == self._whole_sizes.get(x) for x in tensor.free)
+        ):
+            positions = self._positions(tensor, array.shape, cuts)
+            labels = tuple(dict.fromkeys(x for each in positions for x in each.labels))
+            return _IndexedArray(array[tuple(x.along(labels) for x in positions)], labels)
         indices = [x for x, size in zip(tensor.indices, array.shape) if size != 1]
         labels = tuple(dict.fromkeys(indices))
         array = np.einsum(array.squeeze(), [labels.index(x) for x in indices], range(len(labels)))
         return _IndexedArray(array[tuple(cuts.get(x, slice(None)) for x in labels)], labels)
+
+    def _values(self, index: str, cuts: _IndexSlices) -> _IndexedArray:
+        values = np.arange(self._ranges[index].start, self._ranges[index].stop)
+        if len(values) == 1:
+            return _IndexedArray(values[0], ())
+        return _IndexedArray(values[cuts.get(index, slice(None))], (index,))
+
+    def _positions(self, tensor: Tensor, shape: Sequence[int], cuts: _IndexSlices) -> list[_IndexedArray]:
+        """Return the value of each of a tensor's subscripts."""
+        found = []
+        for subscript, size in zip(tensor.subscripts, shape):
+            if is_lone(subscript) and size == 1:
+                own = _IndexedArray(0, ())
+            elif degree(subscript) == 0:
+                own = _IndexedArray(value_at(subscript, {}) % size, ())
+            elif isinstance(subscript, Group):
+                own = self._flat(
+                    [self._values(x, cuts) for x in subscript.free],
+                    [self._whole_sizes[x] for x in subscript.free],
+                )
+            else:
+                own = self._summed(subscript, subscript.free, cuts)
+            found.append(own._replace(array=np.clip(np.asarray(own.array).astype(np.intp), 0, size - 1)))
+        return found
+
+    def _flat(self, digits: Sequence[_IndexedArray], sizes: Sequence[int]) -> _IndexedArray:
+        flat = _IndexedArray(0, ())
+        for digit, size in zip(digits, sizes):
+            flat = self._apply("add", self._apply("multiply", flat, _IndexedArray(size, ())), digit)
+        return flat
+
+    def _placed(self, statement: Statement, value: _IndexedArray) -> Any:
+        """Return the target of a statement whose left side has groups, or reaches only some elements."""
+        target, function, _ = statement
+        if statement.updates:
+            old = self.variables[target.name]
+            positions = self._positions(target, old.shape, {})
+        else:
+            lengths = [[len(self._ranges[index]) for index in x.free] for x in target.subscripts]
+            old = np.zeros(list(map(prod, lengths)), bool)
+            positions = [
+                self._flat([self._values(i, {}) for i in x.free], own)
+                for x, own in zip(target.subscripts, lengths)
+            ]
+        labels = tuple(dict.fromkeys(x for each in (*positions, value) for x in each.labels))
+        *index, terms = np.broadcast_arrays(*(x.along(labels) for x in (*positions, value)))
+        dtype = np.result_type(old, value.array)
+        result = old.astype(np.int8 if function == "subtract" and dtype.kind == "b" else dtype)
+        if not function:
+            result[tuple(index)] = terms
+            return result
+        counts = np.bincount(np.ravel_multi_index(index, old.shape).ravel()) if old.size else np.zeros(1, int)
+        most = int(counts.max(initial=0))  # of the terms that land on one element
+        getattr(np, function).at(
+            result, tuple(index), self._noisy(terms.astype(result.dtype), most, is_term=True)
+        )
+        return self._noisy(result, most)
+
+    def _unsigned_dtype(self, expressions: Sequence[Expression]) -> str:
+        """Return the widest unsigned dtype that some integers are made of, or nothing if one is signed."""
+        found = []
+        for x in expressions:
+            if isinstance(x, Tensor):
+                is_weak = _is_number(self.variables[x.name]) or self.variables[x.name].dtype.kind == "b"
+                found += [] if is_weak else [self._unsigned.get(x.name, "")]
+            elif isinstance(x, FunctionCall) and x.function in DTYPES:
+                found.append(x.function if x.function.startswith("uint") else "")
+            elif x.free or not isinstance(x, Literal | Size):
+                found.append(self._unsigned_dtype(x.parts))
+        return max(found, key=lambda x: DTYPES[x].itemsize) if found and all(found) else ""
+
+    def _called(self, call: FunctionCall, cuts: _IndexSlices) -> _IndexedArray:
+        arguments = [self._summed(x, x.free, cuts) for x in call.arguments]
+        (array, labels), function = arguments[0], call.function
+        if function in DTYPES:
+            kind = DTYPES[function].kind
+            # So that nothing wraps later.
+            dtype = "int64" if kind in "iu" and function != "uint64" else function
+            return _IndexedArray(_widened(np.asarray(array).astype(numpy_dtype(dtype))), labels)
+        if function == "invert" and np.result_type(array).kind != "b":
+            highest = np.iinfo(dtype).max if (dtype := self._unsigned_dtype(call.arguments)) else -1
+            return _IndexedArray(highest - array, labels)
+        if function in ("bitwise_and", "bitwise_or"):  # an estimate of a program's integers is in floats
+            is_float = [np.result_type(x.array).kind == "f" for x in arguments]
+            arguments = [
+                x._replace(array=x.array.astype(np.int64)) if flag else x
+                for x, flag in zip(arguments, is_float)
+            ]
+        return self._apply(function, *arguments)
+
+    def _along(self, along: Along, cuts: _IndexSlices) -> _IndexedArray:
+        whole = {index: cut for index, cut in cuts.items() if index != along.index}
+        array, labels = self._summed(along.inner, along.free, whole)
+        is_broadcast = along.index not in labels
+        array = (
+            np.asarray(array)[..., None]
+            if is_broadcast
+            else np.moveaxis(array, labels.index(along.index), -1)
+        )
+        terms, others = array.shape[-1], tuple(x for x in labels if x != along.index)
+        if along.function == "cumsum":
+            result = np.cumsum(self._noisy(array, terms, is_term=True), -1)
+        else:
+            weights = np.exp(
+                self._noisy(array * 1.0 - array.max(-1, keepdims=True) if terms else array * 1.0)
+            )
+            result = weights / weights.sum(-1, keepdims=True)
+        result = self._noisy(result, terms)
+        if is_broadcast:
+            return _IndexedArray(result[..., 0], others)
+        return _IndexedArray(result[..., cuts.get(along.index, slice(None))], (*others, along.index))
 
     def _apply(self, function: str, *arguments: _IndexedArray) -> _IndexedArray:
         labels = tuple(dict.fromkeys(x for argument in arguments for x in argument.labels))
@@ -139,11 +337,19 @@ class _ProgramEvaluator:
             arrays[0] = arrays[0] * 1.0
         elif function in ("subtract", "negative") and np.result_type(*arrays).kind == "b":
             arrays[0] = arrays[0].astype(np.int8)
-        if function in ("add", "subtract") and (dtype := np.result_type(*arrays)).kind in "fc":
+        elif function == "sign" and np.result_type(*arrays).kind == "b":
+            return _IndexedArray(arrays[0] * 1, labels)
+        if function in ("floor", "ceil", "round") and np.result_type(*arrays).kind in "biu":
+            return arguments[0]
+        if function in ("add", "subtract", *_STEPS) and (dtype := np.result_type(*arrays)).kind in "fc":
             arrays = [self._noisy(np.asarray(x, dtype)) for x in arrays]  # a sum's terms may be regrouped
         is_whole_power = function == "power" and np.result_type(*arrays).kind == "i"
-        result = _whole_power(*arrays) if is_whole_power else getattr(np, function)(*arrays)
-        if is_number:
+        result = (
+            _whole_power(*arrays)
+            if is_whole_power
+            else (_NOT_IN_NUMPY.get(function) or getattr(np, function))(*arrays)
+        )
+        if is_number and function != "zeros_like":
             return _IndexedArray(result.item(), labels)
         return _IndexedArray(result if function in _UNROUNDED else self._noisy(result), labels)
 
@@ -167,9 +373,23 @@ class _ProgramEvaluator:
             case Factors():
                 return self._product(self._factors(expression, kept, cuts, at_least), kept, at_least)
             case FunctionCall():
-                return self._apply(
-                    expression.function, *(self._summed(x, x.free, cuts) for x in expression.parts)
+                return self._called(expression, cuts)
+            case Index():
+                return self._product([self._values(expression.name, cuts)], kept, at_least)
+            case Size():
+                return _IndexedArray(len(self._ranges[expression.name]), ())
+            case Along():
+                return self._along(expression, cuts)
+            case Reduction(function="argmax" | "argmin", indices=(index,)):
+                array, labels = self._summed(
+                    expression.inner, expression.inner.free, {x: cuts[x] for x in cuts if x != index}
                 )
+                found = (
+                    getattr(np, expression.function)(array, labels.index(index))
+                    if index in labels
+                    else np.zeros(np.shape(array), int)
+                )
+                return _IndexedArray(found, tuple(x for x in labels if x != index))
             case Reduction():
                 return self._reduced(expression, cuts)
         assert isinstance(expression, Exchange)
@@ -246,7 +466,7 @@ class _ProgramEvaluator:
         extent = sizes.get(longest, 1)
         step = max(1, extent * _MOST_ELEMENTS // (prod(sizes.get(x, 1) for x in inner.free) or 1))
         terms = prod(sizes.get(x, 1) for x in reduction.indices)
-        rounds = reduction.function not in ("max", "min")
+        rounds = reduction.function not in ("max", "min", "any", "all")
         total = None
         for start in range(0, extent or 1, step):
             array, labels = self._summed(inner, inner.free, {**cuts, longest: slice(start, start + step)})
@@ -254,15 +474,19 @@ class _ProgramEvaluator:
             axes = tuple(axis for axis, label in enumerate(labels) if label in reduction.indices)
             part = combine.reduce(self._noisy(array, terms, is_term=True) if rounds else array, axes)
             total = part if total is None else combine(total, part)
+        total = np.divide(total, terms) if reduction.function == "mean" else total  # type: ignore[arg-type]
         total = self._noisy(total, terms) if rounds else total
         return _IndexedArray(total, tuple(x for x in labels if x not in reduction.indices))
 
     def _sizes(self, expression: Expression) -> dict[str, int]:
         """Return the sizes of an expression's free indices, except those that are only broadcast."""
+        parts = expression.parts
+        if isinstance(expression, Index):
+            return {expression.name: len(self._ranges[expression.name])}
         if isinstance(expression, Tensor):
             shape = np.shape(self.variables[expression.name])
-            return {index: size for index, size in zip(expression.indices, shape) if size != 1}
-        sizes = {index: size for part in expression.parts for index, size in self._sizes(part).items()}
+            parts = tuple(x for x, size in zip(parts, shape) if size != 1 or not is_lone(x))
+        sizes = {index: size for part in parts for index, size in self._sizes(part).items()}
         if isinstance(expression, Exchange):
             sizes |= dict(zip(expression.exchanged(tuple(sizes)), sizes.values()))
         return {index: size for index, size in sizes.items() if index in expression.free}

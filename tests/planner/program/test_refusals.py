@@ -6,14 +6,13 @@ from triton_einsum.planner.errors import EinsumError
 from triton_einsum.planner.ir.network import Operand
 from triton_einsum.planner.options import Options
 from triton_einsum.planner.program.compiled import CompiledProgram
-from triton_einsum.planner.program.parsing import (
+from triton_einsum.planner.program.parsing import parse, parse_condition
+from triton_einsum.planner.program.source import program_of
+from triton_einsum.planner.program.text import (
     MAX_IN_A_ROW,
     MAX_LENGTH,
     MAX_NESTING,
-    parse,
-    parse_condition,
 )
-from triton_einsum.planner.program.source import program_of
 
 INPUTS = {
     "A": Operand((5, 7), "float32"),

@@ -1,0 +1,1 @@
+"""Running sums along one axis."""
