@@ -1,5 +1,7 @@
 """Random programs, and the comparison of their outputs with the NumPy evaluation that `--check` uses."""
 
+import re
+
 import numpy as np
 
 from triton_einsum.planner.program.parsing import parse
@@ -90,12 +92,154 @@ class RandomProgram:
         )
 
 
-def assert_program(results, text, inputs, repeat=1, tolerance=1e-11):
+def assert_program(results, text, inputs, repeat=1, tolerance=1e-11, sizes=None):
     """Within `tolerance` of each output's largest element, or of 1."""
-    wanted = evaluate(parse(text), inputs, repeat, Noise())
+    wanted = evaluate(parse(text), inputs, repeat, Noise(), sizes)
     assert results
     for name, got in results.items():
         got, bound = np.asarray(got), tolerance * max(1, np.abs(wanted[name]).max(initial=0))
         assert got.shape == np.shape(wanted[name]), text
         assert np.iscomplexobj(got) == np.iscomplexobj(wanted[name]), text
         np.testing.assert_allclose(got, wanted[name], rtol=0, atol=bound, err_msg=text)
+
+
+def spelled(name, subscripts):
+    return f"{name}[{','.join(subscripts)},]" if subscripts else name
+
+
+class RandomIndexedProgram:
+    """It has every kind of subscript and of left side, and the functions that work along an index.
+
+    A few have a subscript that is out of range, and must be refused.
+    """
+
+    def __init__(self, rng, dtype="float64", sizes=(1, 2, 3, 4, 7), statements=3):
+        self.rng, self.dtype, self.is_complex = rng, dtype, dtype.startswith("complex")
+        self.size = {x: rng.choice(sizes) for x in "ijkl"}
+        self.inputs, self.shapes, self.outputs = {}, {}, []
+        self.text = "\n".join(self.statement(number) for number in range(statements))
+        self.sizes = {x: n for x, n in self.size.items() if re.search(rf"\b{x}\b", self.text)}
+        self.outputs = sorted(set(self.outputs))
+
+    def some(self, indices, least=0, most=2):
+        return self.rng.sample(
+            list(indices), self.rng.randint(min(least, len(indices)), min(most, len(indices)))
+        )
+
+    def given(self, shape, below=None):
+        name, rng = f"x{len(self.inputs)}", np.random.default_rng(len(self.inputs))
+        if below:
+            array = rng.integers(0, below, shape).astype(self.rng.choice(["int32", "int64", "uint16"]))
+        else:
+            array, self.shapes[name] = sample(shape, self.dtype, len(self.inputs)), tuple(shape)
+        self.inputs[name] = np.asarray(array, order=self.rng.choice("CF"))
+        return name
+
+    def positions(self, indices, below):
+        name = self.given([self.size[x] for x in indices], below)
+        return f"{name}[{','.join(indices)}]"
+
+    def new_axis(self, left, indices, is_target):
+        """Take one or two indices from `left`, and return a subscript of them with the size of its axis."""
+        rng, x = self.rng, left.pop()
+        n, y, spare = self.size[x], rng.choice(indices), rng.choice([0, 0, 1, 3])
+        kind = rng.choice(["lone", "lone", "shift", "reverse", "window", "group", "gather", "periodic"])
+        if kind == "shift":
+            step, start = rng.choice([1, 1, 2]), rng.choice([0, 1, 2, -1] if is_target else [0, 1, 2])
+            return f"{step}*{x}{start:+}", max(2, step * (n - 1) + start + 1 + spare)
+        if kind == "reverse":
+            return f"{n - 1 + spare}-{x}", n + spare
+        if kind == "window" and y != x:
+            step, sign = rng.choice([1, 2, 3]), rng.choice("++-")
+            start = self.size[y] - 1 if sign == "-" else 0
+            return f"{step}*{x}{sign}{y}+{start}", step * (n - 1) + self.size[y] + spare
+        if kind == "group" and left and not is_target:
+            y = left.pop()
+            return f"({x},{y})", n * self.size[y]
+        if kind == "gather":
+            length = rng.choice([1, 2, 5, 40])
+            return self.positions([x, y] if y != x and rng.random() < 0.4 else [x], length), length
+        if kind == "periodic":
+            return f"({x} + 1) % size({x})", n
+        return x, n
+
+    def subscripts(self, indices, is_target=False):
+        left, axes = self.rng.sample(indices, len(indices)), []
+        while left:
+            axes.append(self.new_axis(left, indices, is_target))
+        if self.rng.random() < 0.2:
+            axes.insert(self.rng.randint(0, len(axes)), (self.rng.choice(["0", "2", "-1"]), 3))
+        return [x for x, _ in axes], [n for _, n in axes]
+
+    def old_axis(self, size, indices):
+        rng, x = self.rng, self.rng.choice(indices or [None])
+        if x is None or rng.random() < 0.15:
+            return str(rng.randrange(-size, size))
+        if self.size[x] == size and rng.random() < 0.8:
+            return x
+        if self.size[x] <= size and rng.random() < 0.7:
+            return f"{x}+{rng.randint(0, size - self.size[x])}"
+        return self.positions([x], size)
+
+    def tensor(self, indices):
+        subscripts, shape = self.subscripts(indices)
+        text = spelled(self.given(shape), subscripts)
+        if self.outputs and self.rng.random() < 0.5:
+            name = self.rng.choice(self.outputs)
+            old = [self.old_axis(size, indices) for size in self.shapes[name]]
+            return f"({text} + {spelled(name, old)})"
+        return text
+
+    def expression(self, indices, depth, may_sum=False):
+        rng, others = self.rng, [x for x in self.size if x not in indices]
+        if depth == 0:
+            return self.tensor(indices)
+
+        def inner(own):
+            return self.expression(own, rng.randint(0, depth - 1))
+
+        kind = rng.choice(["terms", "factors", "factors", "call", "where", "reduce", "along", "index"])
+        if kind == "factors":
+            shared, left = self.some(others) if may_sum else [], self.some(indices)
+            return f"({inner(left + shared)} * {inner([x for x in indices if x not in left] + shared)})"
+        if kind == "where":
+            tested = (
+                f"index({rng.choice(indices)}) % 2 == 0"
+                if indices and rng.random() < 0.5
+                else f"real({inner(self.some(indices))}) > 0.1"
+            )
+            return f"where({tested}, {inner(indices)}, {rng.choice(['0', inner(self.some(indices))])})"
+        if kind == "reduce" and others:
+            function = rng.choice(["sum", "mean", "prod", *([] if self.is_complex else ["max", "argmin"])])
+            reduced = self.some(others, 1, 1 if function in ("argmin", "prod") else 2)
+            text = f"{function}({inner(indices + reduced)}, {', '.join(reduced)})"
+            return f"{self.dtype}({text})" if function == "argmin" else text
+        if kind == "along" and indices:
+            return f"{'cumsum' if self.is_complex else rng.choice(['cumsum', 'softmax'])}({inner(indices)}, {rng.choice(indices)})"
+        if kind == "index" and indices:
+            return f"({inner(indices)} + {self.dtype}(index({rng.choice(indices)})) / size({rng.choice(indices)}))"
+        if kind == "call":
+            names = ["conj", "abs"] if self.is_complex else ["sin", "cos", "erf", "sigmoid", "tanh"]
+            return f"{rng.choice(names)}({inner(indices)})"
+        return f"({inner(indices)} {rng.choice('+-')} {inner(self.some(indices))})"
+
+    def statement(self, number):
+        rng, indices = self.rng, self.some(self.size, 0, 3)
+        value = self.expression(indices, 2, may_sum=True)
+        if indices and rng.random() < 0.5:
+            subscripts, shape = self.subscripts(indices, is_target=True)
+            is_unique = (
+                not any(re.search(r"\[|%|[a-z][-+][a-z]", x) for x in subscripts) and subscripts != indices
+            )
+            is_partial = any(x not in indices for x in subscripts)
+            name, sign = (
+                self.given(shape),
+                rng.choice(["+", "-", *([""] if is_unique and is_partial else [])]),
+            )
+        else:
+            subscripts, shape, name, sign = list(indices), [self.size[x] for x in indices], f"y{number}", ""
+            if len(indices) > 1 and rng.random() < 0.3:
+                subscripts[:2], shape[:2] = [f"({indices[0]},{indices[1]})"], [shape[0] * shape[1]]
+            self.shapes[name] = tuple(shape)
+        self.outputs.append(name)
+        return f"{spelled(name, subscripts)} {sign}= {value}"

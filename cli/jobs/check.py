@@ -422,7 +422,7 @@ def _computing_dtypes(job: Job, outputs: Mapping[str, Source]) -> list[str]:
 def _largest_change(noisy: Array, wanted: Array) -> Array | float:
     """Return the largest change to any float, or each integer's own."""
     if wanted.dtype.kind in "biu":
-        return np.abs(noisy.astype(float) - wanted)
+        return np.asarray(np.abs(noisy.astype(float) - wanted))
     change = np.abs(noisy - wanted)
     return float(np.max(change, where=np.isfinite(change), initial=0))
 

@@ -216,7 +216,7 @@ class _Parser:
 
     def _subscript(self, node: ast.expr, depth: int) -> Expression:
         if not isinstance(node, ast.Tuple):
-            return self.expression(node, depth + 1)
+            return self.expression(node, depth + (not isinstance(node, ast.Name)))
         names = self._indices(node.elts)
         if not names or len(set(names)) < len(names):
             raise self._text.error(node, "is no group; write distinct indices, as in (h,d)")

@@ -56,7 +56,7 @@ class ScaledProduct(NamedTuple):
     >>> operands = Strided("float16", (2,)), Strided("float32", (1,))
     >>> product = ScaledProduct(Contraction((5,), operands, Strided("float32", (0,)), "float32"), inputs=(0,))
     >>> product.copy_of(0)
-    Strided(dtype='float32', strides=(1,), conjugate=False, alignment=16)
+    Strided(dtype='float32', strides=(1,), conjugate=False, alignment=16, lookups=())
     >>> product.trailer(operands[1])  # bytes after its address
     32
     """

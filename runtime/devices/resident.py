@@ -19,7 +19,7 @@ class DeviceArray(NamedTuple):
     >>> matrix = DeviceArray(Operand((4, 6), "float32"), Buffer(address=1024, owner=None), strides=(6, 1))
     >>> buffer, layout = matrix.block((range(1, 3), range(0, 6)))  # two rows, which start 24 bytes in
     >>> buffer.address, layout
-    (1048, Layout(strides=(6, 1), alignment=8))
+    (1048, Layout(strides=(6, 1), alignment=8, start=0))
     """
 
     operand: Operand

@@ -214,6 +214,14 @@ class TorchScript:
             slot = self._call(partial(function, dim=dim), slot)
         return _Traced(slot, tuple(x for x in labels if x not in node.indices))
 
+    def _subscript(self, tensor: Tensor, axis: int, size: int) -> Affine[str] | None:
+        """Return a subscript's affine form, in which an axis of size 1 keeps its index unless it broadcasts."""
+        form, lengths = (
+            self._space.subscript(tensor, axis, size),
+            self._space.lengths(tensor.subscripts[axis].free),
+        )
+        return Affine.of(next(iter(lengths))) if form == Affine() and list(lengths.values()) == [1] else form
+
     def _positions(self, form: Affine[str]) -> _Traced:
         """Return a subscript's values. A script would make them once, so they are no part of a run."""
         lengths = self._space.lengths(form.variables)
@@ -230,7 +238,7 @@ class TorchScript:
         steps: dict[str, int] = {}
         indexed, offset = {}, 0
         for axis, (size, stride) in enumerate(zip(array.shape, array.stride())):
-            form, node = self._space.subscript(tensor, axis, size), tensor.subscripts[axis]
+            form, node = self._subscript(tensor, axis, size), tensor.subscripts[axis]
             if form is None or any(multiple < 0 for _, multiple in form.steps):
                 indexed[axis] = self._item(node, node.free) if form is None else self._positions(form)
                 continue
@@ -294,7 +302,7 @@ class TorchScript:
     def _written(self, result: int, target: Tensor, value: _Traced, adds: bool) -> int:
         """Record the write of a value into a fresh copy of the target, and return that copy."""
         array = self._values[result]
-        forms = [self._space.subscript(target, axis, size) for axis, size in enumerate(array.shape)]
+        forms = [self._subscript(target, axis, size) for axis, size in enumerate(array.shape)]
         if any(x and len(x.steps) > 1 for x in forms):  # a view's elements might overlap
             view = _Traced(result)
             positions = [

@@ -1,5 +1,6 @@
-"""Each function of a rule is within a few ulps over a float's whole range, and right at its edges."""
+"""Each elementwise function is within a few ulps over a float's whole range, and right at its edges."""
 
+import math
 from itertools import product
 
 import numpy as np
@@ -76,6 +77,12 @@ REAL = {
     "log(a)": np.log,
     "sqrt(a)": np.sqrt,
     "tanh(a)": np.tanh,
+    "sin(a)": np.sin,
+    "cos(a)": np.cos,
+    "log1p(a)": np.log1p,
+    "expm1(a)": np.expm1,
+    "erf(a)": lambda a: np.vectorize(math.erf)(a.astype(float)),
+    "sigmoid(a)": lambda a: np.exp(np.minimum(a, 0)) / (1 + np.exp(-abs(a))),
     "-a": np.negative,
     "a ** 3": lambda a: a**3,
     "a ** -2": lambda a: np.power(a, -2),
@@ -100,6 +107,40 @@ def test_complex(gpu, name, dtype):
     is_unsigned = np.isinf(z.real) & ~np.isfinite(z.imag)  # C leaves the signs of these results' zeros open
     wanted = getattr(np, name)(z.astype(np.clongdouble))
     assert_close(computed(gpu, f"{name}(a)", [z]), wanted, signed=~is_unsigned)
+
+
+EXACT = {
+    "floor(a)": np.floor,
+    "ceil(a)": np.ceil,
+    "round(a)": np.round,
+    "sign(a)": np.sign,
+    "a // b": np.floor_divide,
+    "a % b": np.remainder,
+}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int8", "int64", "uint32"])
+@pytest.mark.parametrize("text", EXACT)
+def test_rounding_and_division_are_numpys_to_the_bit(gpu, text, dtype):
+    if dtype.startswith("float"):
+        arrays = [numbers(dtype, seed) for seed in range(2)]
+    else:
+        limits = np.iinfo(dtype)
+        values = [x for x in (limits.min, -7, -2, -1, 0, 1, 2, 7, limits.max) if x >= limits.min]
+        arrays = list(np.array(list(product(values, repeat=2)), dtype).T.copy())
+    arrays = arrays[: 1 + ("b" in text)]
+    got, wanted = computed(gpu, text, arrays), EXACT[text](*arrays)
+    np.testing.assert_array_equal(got, wanted)
+    np.testing.assert_array_equal(np.signbit(got[got == 0]), np.signbit(wanted[got == 0]))
+
+
+@pytest.mark.parametrize("dtype", COMPLEX)
+@pytest.mark.parametrize("name", ["sin", "cos"])
+def test_complex_sines(gpu, name, dtype):
+    z = numbers(dtype, 0)
+    z = z[np.isfinite(z)]
+    wanted = getattr(np, name)(z.astype(np.clongdouble))
+    assert_close(computed(gpu, f"{name}(a)", [z]), wanted, signed=np.False_)
 
 
 @pytest.mark.parametrize("dtype", COMPLEX)

@@ -17,6 +17,7 @@ from triton_einsum.runtime.arrays.dtypes import numpy_dtype
 from triton_einsum.runtime.measure.sample_step import download, upload
 
 _SIGNS = {ast.Add: "add", ast.Sub: "subtract", ast.Mult: "multiply", ast.Div: "divide", ast.Pow: "power"}
+_SIGNS |= {ast.FloorDiv: "floor_divide", ast.Mod: "remainder"}
 _COMBINE = {"sum": np.add, "max": np.maximum, "min": np.minimum, "logsumexp": np.logaddexp}
 _ULPS = 4  # by which any one function may be off: the most that CUDA's manual allows those that we use
 _TRIALS = 12  # of random roundings

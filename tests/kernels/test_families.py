@@ -5,7 +5,12 @@ from typing import NamedTuple
 
 import pytest
 
-from triton_einsum.planner.options import KernelOptions
+from triton_einsum.planner.ir.network import Operand
+from triton_einsum.planner.options import KernelOptions, Options
+from triton_einsum.planner.plan import make_plan
+from triton_einsum.planner.program.compiled import CompiledProgram
+from triton_einsum.planner.program.parsing import parse
+from triton_einsum.planner.program.source import program_of
 from triton_einsum.planner.steps.contraction import Contraction, Strided, dense_strides
 from triton_einsum.planner.target import priced_as
 from triton_einsum.triton_kernels.choice import Excluded, LoweringContext, timed_in
@@ -152,11 +157,24 @@ def test_nothing_is_both_offered_and_excluded():
         assert offered(case).isdisjoint(reasons_for(*case.arguments(), runs=inf).excluded), case
 
 
+def indexing_steps():
+    """Return the steps of two scatters that share a sort, and of a cumulative sum."""
+    statements = parse("a[ids[t]] += x[t]; a[ids[t]] += cumsum(x[t], t)")
+    inputs = {
+        "a": Operand((9,), "float32"),
+        "ids": Operand((5000,), "int32"),
+        "x": Operand((5000,), "float32"),
+    }
+    (phase,) = CompiledProgram(program_of(statements, []), inputs, Options()).phases
+    return [step for x in make_plan(phase.graph, Options()).stages for step in x.stage.contractions()]
+
+
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda x: x.module)
 def test_a_family_gives_a_choice_that_it_can_lower_or_a_reason(family):
     lowered = 0
-    for case in CASES:
-        step, gpu, options, scratch = case.arguments()
+    _, *context = SQUARE.arguments()
+    for case in (*CASES, *indexing_steps()):
+        step, gpu, options, scratch = case.arguments() if isinstance(case, Case) else (case, *context)
         if family.takes(step):
             verdicts = family.choices(LoweringContext(step, gpu, options, scratch, tuning=False))
             assert timed_in(verdicts) or (isinstance(verdicts[0], Excluded) and verdicts[0].reason), case

@@ -106,7 +106,7 @@ def test_a_python_number_leaves_the_dtype_alone():
 def test_random_programs(seed, monkeypatch):
     rng = random.Random(seed)
     if seed % 2:  # so that small arrays are cut into blocks, and add up in place
-        monkeypatch.setattr(map_reduce, "_BLOCK_ELEMENTS", 16)
+        monkeypatch.setattr(map_reduce, "BLOCK_ELEMENTS", 16)
         monkeypatch.setattr(lowering, "_LEAST_TEMPORARY_BYTES", 1)
         monkeypatch.setattr(builder, "_MOST_READS", 3)
     for _ in range(8):

@@ -211,7 +211,12 @@ class _Differentiated(torch.autograd.Function):
         with forward_mode(True):  # for an outer `jvp`. The primals have no tangent of this level
             primals = dict(enumerate([unpack_dual(x).primal for x in ctx.saved_tensors]))
             found = _evaluate(ctx, derivatives, primals, seeds.values())
-        return tuple(map(found.get, range(recording.inputs, len(recording.names))))
+        outputs = range(recording.inputs, len(recording.names))
+        # Torch wants a tangent for each differentiable output, even one that only other inputs reach.
+        lacking = [
+            i for place, i in enumerate(outputs) if i not in found and place not in recording.constants
+        ]
+        return tuple(torch.zeros_like(primals[i]) if i in lacking else found.get(i) for i in outputs)
 
 
 def _evaluate(

@@ -116,12 +116,12 @@ def slowest_first(contraction: Contraction) -> Contraction:
     )
 
 
-def blocks_along(contraction: Contraction, most: int = BLOCK_ELEMENTS) -> list[list[slice]]:
+def blocks_along(contraction: Contraction, most: int | None = None) -> list[list[slice]]:
     """Return the slices of each mode that make blocks of up to `most` elements, which fit the cache.
 
     The mode that spans the most memory in the large tensors is halved first, which breaks the fewest runs.
     """
-    chunks = list(contraction.extents)
+    chunks, most = list(contraction.extents), most or BLOCK_ELEMENTS
     tensors = contraction.tensors
     large = [x for x in tensors if contraction.bytes_of(x) > BLOCK_ELEMENTS] or tensors
 

@@ -1,5 +1,7 @@
 """Every row of the table of elementwise functions works wherever a function is used."""
 
+import math
+import re
 from itertools import product
 
 import numpy as np
@@ -13,16 +15,22 @@ from triton_einsum.planner.program.formulas import folded
 from triton_einsum.planner.ranges import Range
 from triton_einsum.runtime.devices.cpu.map_reduce import evaluator
 from triton_einsum.runtime.devices.interpret import InterpretDevice
-from triton_einsum.triton_kernels.elementwise.translate import translate
+from triton_einsum.triton_kernels.elementwise.translate import OperandType, translate
 
 from ...kernels.map_reduce_steps import Job, run_step
 
 ROWS = list(FUNCTIONS.values())
 PUBLIC = [row for row in ROWS if not row.is_internal]
+NOT_AS_IN_NUMPY = {
+    "erf": np.vectorize(math.erf),
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "round": np.round,
+}
 FLOAT_CASES = [
     pytest.param(row, dtype, id=f"{row.name}-{dtype}")
     for row in ROWS
-    for dtype in ["float64", *["complex128"] * bool(row.complex_form)]
+    for dtype in ("float64", "complex128")
+    if row.takes(dtype)
 ]
 
 
@@ -78,7 +86,7 @@ def test_the_derivative_matches_finite_differences(row, dtype):
     def slope(i, direction):
         moved = ([*arrays[:i], arrays[i] + x * direction, *arrays[i + 1 :]] for x in (step, -step))
         above, below = (on_the_cpu(ops.expr(value), x) for x in moved)
-        return (weights.conj() * (above - below)).real / (2 * step)
+        return (weights.conj() * (1.0 * above - below)).real / (2 * step)
 
     for i in range(row.name == "where", row.arity):
         wanted = slope(i, 1) + (1j * slope(i, 1j) if "complex" in dtype else 0)
@@ -88,19 +96,24 @@ def test_the_derivative_matches_finite_differences(row, dtype):
 
 @each(PUBLIC)
 def test_a_program_applies_it_to_integers_and_to_constants(row):
-    names, function = "abc"[: row.arity], getattr(np, row.numpy)
+    names, function = "abc"[: row.arity], NOT_AS_IN_NUMPY.get(row.name) or getattr(np, row.numpy)
     inputs = {name: np.array([1, 2, 3]) + i for i, name in enumerate(names)}
     wanted = function(*inputs.values())
     got = program(f"y[i] = {call_of(row, [f'{x}[i]' for x in names])}", device="cpu")(inputs)["y"]
     assert got.dtype == wanted.dtype
     np.testing.assert_allclose(got, wanted, rtol=1e-15)
-    got = program(f"y[i] = a[i] * ({call_of(row, ['0.5'] * row.arity)})", device="cpu")(a=inputs["a"])["y"]
-    np.testing.assert_allclose(got, inputs["a"] * function(*[0.5] * row.arity), rtol=1e-15)
+    numbers = [0.5 if row.takes("float64") else 5] * row.arity
+    got = program(f"y[i] = a[i] * ({call_of(row, list(map(str, numbers)))})", device="cpu")(a=inputs["a"])[
+        "y"
+    ]
+    np.testing.assert_allclose(got, inputs["a"] * function(*numbers), rtol=1e-15)
 
 
 @each([row for row in PUBLIC if not row.complex_form])
 def test_a_real_function_refuses_complex_numbers(row):
-    with pytest.raises(EinsumError, match=f"{row.name} needs real numbers"):
+    with pytest.raises(
+        EinsumError, match=re.escape(f"{row.symbol or row.name} needs ") + "(real numbers|bools or integers)"
+    ):
         program(f"y[i] = {call_of(row, ['z[i]'] * row.arity)}", device="cpu")(z=np.ones(2, complex))
 
 
@@ -116,7 +129,7 @@ def test_integers_are_promoted_or_stay_within_the_range(row):
     assert Range(got.min(), got.max()).within(row.integer_range(*[Range(-3.0, 4.0)] * row.arity))
     wrapped = [x + 256 * (i < row.modular_arguments) for i, x in enumerate(arrays)]
     is_defined = arrays[-1] >= 0  # a negative power is no polynomial
-    assert not ((on_the_cpu(ops.expr(value), wrapped) - got) % 256 * is_defined).any()
+    assert not ((1 * on_the_cpu(ops.expr(value), wrapped) - got) % 256 * is_defined).any()
 
 
 @pytest.mark.parametrize(("row", "dtype"), FLOAT_CASES)
@@ -137,7 +150,14 @@ def test_an_unknown_function_raises_everywhere():
         lambda: argument_cotangents(ops, op, 1, 0),
         lambda: folded(op.function, [1.0]),
         lambda: evaluator(expr, [False]),
-        lambda: translate(expr, (("float32", False),)),
+        lambda: translate(expr, (OperandType("float32"),)),
     ):
         with pytest.raises(LookupError, match="no elementwise function 'unheard_of'"):
             use()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_erf_on_the_cpu_is_within_two_ulps(dtype):
+    x = np.concatenate([np.linspace(-7, 7, 20001), 10.0 ** np.arange(-37, 3), [np.inf, np.nan]]).astype(dtype)
+    got = program("y[i] = erf(x[i])", device="cpu")(x=x)["y"]
+    np.testing.assert_allclose(got, NOT_AS_IN_NUMPY["erf"](x.astype(float)), rtol=2 * np.finfo(dtype).eps)
