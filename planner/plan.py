@@ -65,7 +65,7 @@ class GraphPlan(NamedTuple):
     # The intermediates that each einsum saves for the backward pass.
     activations: Mapping[str, "SavedActivations"]
     kept: frozenset[str] = frozenset()  # the values that stay on the device between stages
-    fused_within: int | None = None  # the memory limit that chose which gathers to fuse, and sorts to share
+    fused_within: int | None = None  # the memory limit under which `with_fused_indexing` rewrote it
 
     @property
     def stages(self) -> tuple[PlacedStage, ...]:
@@ -141,7 +141,7 @@ def lower(graph: Graph, activations: Mapping[str, "SavedActivations"], limit: in
 
         nodes = with_backward_pass(decomposed(graph, activations))
     nodes = needed_nodes(nodes, graph.outputs)
-    if not any(x.op.own_labels for x in nodes):
+    if not any(x.op.counters for x in nodes):
         return nodes
     from .transforms.indexing import with_fused_indexing
 

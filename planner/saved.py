@@ -53,7 +53,7 @@ def to_json(plan: GraphPlan) -> dict[str, Any]:
         "cuts": {name: {"path": to_path(x.pairs), "nodes": x.nodes} for name, x in plan.activations.items()},
         "kept": sorted(plan.kept),
     }
-    if any(x.node.op.own_labels for x in plan.parts):
+    if any(x.node.op.counters for x in plan.parts):
         saved["fused_within"] = plan.fused_within
     if len(plan.parts) == 1 and plan.parts[0].node.op == first and not plan.graph.gradients:
         return saved | _decisions(plan.parts[0].plan)

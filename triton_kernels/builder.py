@@ -19,6 +19,7 @@ class LaunchBuilder:
 
     def __init__(self, contraction: Contraction) -> None:
         self.extents = {PAIR: 2, PAIR_OUT: 2, **dict(enumerate(contraction.extents))}
+        self.contraction = contraction
         self._first_scratch = len(contraction.tensors)
         self._scratch: list[int] = []
         self._launches: list[Launch] = []

@@ -84,6 +84,8 @@ class Choice(NamedTuple):
     transposes_output: bool = False  # whether the product is written batch-first, then transposed
     chunks: int = 1  # in how many parts the step is done, so that they can share their scratch
     generic: bool = False  # whether it launches generic kernels, and not ones compiled for the step
+    # Whether a convolution's image is transposed first. The rest is for that copy.
+    channels_last: bool = False
 
     def __str__(self) -> str:
         """Return the `tile` column of `einsum plan` and `einsum profile`, which users' scripts read."""
@@ -94,6 +96,8 @@ class Choice(NamedTuple):
             notes.append(self.kernel)
         elif self.method not in ("", "native"):
             notes.append(self.method)
+        if self.channels_last:
+            notes.append("channels last")
         if self.splits > 1:
             notes.append(f"split {self.splits}")
         if any(self.pack):

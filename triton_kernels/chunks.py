@@ -1,6 +1,6 @@
 """Run a step in chunks, so that they can share their scratch, or so that each fits a grid."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import zip_longest
 from math import gcd
@@ -82,17 +82,22 @@ def _cut(contraction: Contraction, mode: int, length: int, starts: Sequence[int]
 
 def concatenated(chunks: Sequence[StepChunk], launch_lists: Sequence[LaunchList]) -> LaunchList:
     """Join the chunks' launches into one list, on scratch buffers that are large enough for each of them."""
-    launches = [_shifted(x, part.offsets) for part, own in zip(chunks, launch_lists) for x in own.launches]
+    launches = [
+        moved(x, dict(enumerate(enumerate(part.offsets))))
+        for part, own in zip(chunks, launch_lists)
+        for x in own.launches
+    ]
     sizes = zip_longest(*(x.scratch for x in launch_lists), fillvalue=0)
     return LaunchList(tuple(launches), tuple(map(max, sizes)))
 
 
-def _shifted(launch: Launch, offsets: list[int]) -> Launch:
-    """Move a launch to a later chunk of the step's tensors. Its scratch stays where it is."""
+def moved(launch: Launch, places: Mapping[int, tuple[int, int]]) -> Launch:
+    """Return a launch on other memory. `places` gives some of its slots a new slot, and bytes to add."""
 
-    def shift(leaf: object) -> object:
-        if isinstance(leaf, Pointer) and leaf.slot < len(offsets):
-            return replace(leaf, offset=leaf.offset + offsets[leaf.slot])
+    def move(leaf: object) -> object:
+        if isinstance(leaf, Pointer) and leaf.slot in places:
+            slot, offset = places[leaf.slot]
+            return replace(leaf, slot=slot, offset=leaf.offset + offset)
         return leaf
 
-    return launch._replace(arguments=map_leaves(shift, launch.arguments))
+    return launch._replace(arguments=map_leaves(move, launch.arguments))

@@ -6,7 +6,7 @@ Everything here is a pure function, so it is tested with no GPU, and no choice d
 from math import inf
 from typing import NamedTuple
 
-from ..planner.options import KernelOptions
+from ..planner.options import DEFAULT_KERNELS, KernelOptions
 from ..planner.rounding import ceil_div
 from ..planner.steps.contraction import Contraction
 from .builder import LaunchBuilder
@@ -20,7 +20,7 @@ from .choice import (
     by_time,
     timed_in,
 )
-from .chunks import StepChunk, chunks_for, concatenated, output_chunks
+from .chunks import StepChunk, chunks_for, concatenated, moved, output_chunks
 from .families import families_for, family_of
 from .gpu import MOST_BLOCKS, Gpu
 from .launch import LaunchList
@@ -132,6 +132,8 @@ def launches_for(contraction: Contraction, choice: Choice, gpu: Gpu) -> LaunchLi
 
     A step that needs more blocks than a grid holds is launched once for each chunk of its output.
     """
+    if choice.channels_last:
+        return _on_transposed_image(contraction, choice, gpu)
     if choice.chunks > 1:
         return _in_chunks(chunks_for(contraction, choice), choice, gpu)
     builder = LaunchBuilder(contraction)
@@ -141,6 +143,20 @@ def launches_for(contraction: Contraction, choice: Choice, gpu: Gpu) -> LaunchLi
     if 1 < grids <= _MOST_GRIDS and contraction.size(contraction.kept) > 1:
         return _in_chunks(output_chunks(contraction, grids), choice, gpu)
     return whole
+
+
+def _on_transposed_image(contraction: Contraction, choice: Choice, gpu: Gpu) -> LaunchList:
+    """Return the launches of a convolution's two steps. The copy is the last of the scratch buffers."""
+    from .matmul.channels import channels_last  # as the families are, it is imported only when it is needed
+
+    steps = channels_last(contraction)
+    assert steps
+    copying = launches_for(steps.copy, choose(steps.copy, gpu, DEFAULT_KERNELS, scratch=0), gpu).launches
+    launches, scratch = launches_for(steps.product, choice._replace(channels_last=False), gpu)
+    slot = len(contraction.tensors) + len(scratch)
+    to_copy = [moved(x, {0: (steps.operand, -steps.source_offset), 1: (slot, 0)}) for x in copying]
+    from_copy = [moved(x, {steps.operand: (slot, steps.copy_offset)}) for x in launches]
+    return LaunchList((*to_copy, *from_copy), (*scratch, steps.bytes))
 
 
 def _in_chunks(chunks: list[StepChunk], choice: Choice, gpu: Gpu) -> LaunchList:

@@ -14,7 +14,7 @@ from ...planner.ir.network import Network, Operand
 from ...planner.language.equation import in_letters
 from ...planner.plan import GraphPlan
 from ...planner.text import show_bytes
-from ...planner.transforms.indexing import SORTED
+from ...planner.transforms.indexing import served_by
 from ...runtime.arrays.blocks import Array, read_block, whole
 from ...runtime.arrays.dtypes import numpy_dtype
 from ...runtime.arrays.samples import Sample
@@ -95,7 +95,7 @@ class Bench(NamedTuple):
         }
         if job.request.is_program:
             for step, name in zip(steps, profiled.makes):
-                step["statement"] = job.program.compiled.final_phase(0).origins[name.removeprefix(SORTED)]
+                step["statement"] = job.program.compiled.final_phase(0).origins[served_by(name)]
         return identity_of(job) | self.conditions() | timings | accuracy
 
     def _accuracy_and_peers(self, job: Job, profiled: Profiled) -> dict[str, Any]:

@@ -13,6 +13,7 @@ SPARE_SCRATCH = 64 << 20
 MOST_BLENDED = 4  # products in a `Blend`: a kernel keeps a tile of each in its registers
 # Narrower types have less traffic to save, and Hopper's instructions for them are poor on such narrow tiles.
 BLENDED_DTYPE = "float64"
+_UNFOLDED_GROWTH = 1.25  # below a window of 3 with a stride of 2, which is 1.5 for each of its axes
 
 
 class Strided(NamedTuple):
@@ -182,6 +183,20 @@ class Contraction(NamedTuple):
     def bytes_of(self, tensor: Strided) -> int:
         """Return the bytes of a tensor's elements along the modes, without its lookups."""
         return itemsize(tensor.dtype) * prod(n for n, stride in zip(self.extents, tensor.strides) if stride)
+
+    def overlaps(self, tensor: Strided) -> bool:
+        """Return whether a tensor reads most of its elements more than once, as `x[i+k]` does.
+
+        A dense copy of it would be an unfolded one, and larger than the memory that it lies in.
+        """
+        distinct, reach = 1, 1  # elements, and the memory that they span
+        for stride, extent in sorted((abs(x), n) for x, n in zip(tensor.strides, self.extents) if x):
+            wider = reach + (extent - 1) * stride
+            distinct, reach = (
+                min(distinct * extent, distinct * wider // reach if stride < reach else wider),
+                wider,
+            )
+        return self.bytes_of(tensor) > _UNFOLDED_GROWTH * distinct * itemsize(tensor.dtype)
 
     def merged(self) -> "Contraction":
         """Return the same work over the fewest modes: summed ones first, then the output's by stride."""

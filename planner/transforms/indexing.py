@@ -13,7 +13,7 @@ from ..ir.indexing import Iota, Scatter
 from ..ir.network import Network, labels_of
 from ..ir.ops import Contract, MapReduce
 
-SORTED = "sorted positions of "  # a shared sort's name is this, and then that of its first scatter
+_FOR = " for "  # in the name of a node that is added here, before the name of the first node that it serves
 _MOST_OPERANDS = 30  # with the counters: a kernel has 4 KiB of parameters
 _MOST_FACTORS = 3  # of a product that becomes one map-reduce. More would gain from a contraction path
 # A fused gather needs its whole table, so that may take this share of the memory limit at most. Kept values
@@ -36,6 +36,11 @@ def with_fused_indexing(
                     node = _inlined(node, index, producer)
         made[node.name] = node
     return needed_nodes(list(made.values()), outputs)
+
+
+def served_by(name: str) -> str:
+    """Return the graph's own node that a planned node computes, or prepares an operand for."""
+    return name.rpartition(_FOR)[2]
 
 
 def _is_inlinable(op: Network, limit: int | None) -> bool:
@@ -139,7 +144,7 @@ def _with_shared_sorts(nodes: Sequence[Node], limit: int | None) -> list[Node]:
     for node in nodes:
         if isinstance(node.op, Scatter) and (shared := sorts.get(node.name)) and uses[shared] > 1:
             if shared not in names:
-                names[shared] = SORTED + node.name
+                names[shared] = f"sorted positions{_FOR}{node.name}"
                 found.append(shared._replace(name=names[shared]))
             node = node._replace(op=node.op.presorted(), reads=(*node.reads, names[shared]))
         found.append(node)

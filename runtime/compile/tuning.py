@@ -36,6 +36,7 @@ def _as_json(choice: Choice) -> dict[str, object]:
         "relay": choice.transposes_output,
         "rounds": choice.chunks,
         "shares": choice.splits,
+        **({"channels_last": True} if choice.channels_last else {}),
     }
 
 

@@ -136,7 +136,7 @@ def _kernel_facts(lowered: LoweredStep, gpu: Gpu) -> dict[str, Any]:
     choice, scratch = kernels.choice, sum(kernels.launches.scratch)
     if choice is None:
         moved = step.traffic
-    elif choice.chunks == 1:
+    elif choice.chunks == 1 or choice.channels_last:
         moved = _moved_bytes(step, choice, scratch)
     else:  # each chunk fills the scratch again
         once = choice._replace(chunks=1)

@@ -7,7 +7,7 @@ from ...planner.plan import GraphPlan
 from ...planner.program.compiled import CompiledProgram, Phase
 from ...planner.program.planning import PhasePlans
 from ...planner.text import plural, shorten, show_bytes, show_count, show_shape
-from ...planner.transforms.indexing import SORTED
+from ...planner.transforms.indexing import served_by
 from ...triton_kernels.gpu import Gpu
 from .description import describe
 from .tables import fact, show_kinds, step_row, steps_table
@@ -25,7 +25,7 @@ def describe_program(
         plan = planned.of(phase)
         for part in plan.parts:
             own = describe(part.plan, gpu, options.repeated(times))
-            fields = {"statement": phase.origins[part.node.name.removeprefix(SORTED)], "phase": name}
+            fields = {"statement": phase.origins[served_by(part.node.name)], "phase": name}
             steps += [
                 x | fields | {"runs": x["runs"] * times, "in_place": bool(part.overwrites)}
                 for x in own["steps"]

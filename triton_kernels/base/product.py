@@ -23,7 +23,7 @@ from ..matmul.costs import (
     within_registers,
     within_shared_memory,
 )
-from ..matmul.family import PLANES_PASS_SLOWDOWN, MatmulModel, matrix_product
+from ..matmul.family import PLANES_PASS_SLOWDOWN, UNFOLDS, MatmulModel, matrix_product
 from ..matmul.launches import NO_PAIR, ROW_STATS, MatmulTiling, Scan, SplitOperand, TileOutput, packed_pitch
 from ..matmul.layout import COLUMNS, ROWS, packs_along_free
 from ..modes import PAIR, PAIR_OUT, SPLIT, Run, ScalarTensor, contiguous_scalars, parts_first, runs
@@ -383,6 +383,8 @@ def choices(context: LoweringContext) -> list[KernelVerdict]:
         product.compute, method_for(product.compute, context.options.precision, context.gpu), context.gpu
     ):
         return [Excluded("generic matmul", f"has no {product.compute} tile for this GPU", is_obvious=True)]
+    if any(map(contraction.overlaps, contraction.operands[:2])):
+        return [Excluded("generic matmul", UNFOLDS)]
     if whole := _in_one_chunk(context):
         return [*whole]
     for count in _CHUNK_COUNTS:

@@ -31,6 +31,7 @@ from ..gpu import WARP, Gpu
 from ..modes import runs
 from ..product import MatrixProduct, Side, number_type, product_of, product_or_reason
 from . import blend, lanes, launches, tma, warps
+from .channels import channels_last
 from .costs import (
     COMPUTED_PENALTY,
     DIVISION_PENALTY,
@@ -50,12 +51,21 @@ from .launches import ROW_STATS, packed_pitch
 from .layout import COLUMNS, ROWS, ProductOrders, access, orders_for, packs_along_free
 from .tma import tma_fits
 
+UNFOLDS = "would store an unfolded copy of an operand whose windows overlap"
 _CHUNK_COUNTS = (2, 8)  # that are tried where the scratch is short; not measured
 _CHUNKS_MARGIN = 1.05  # a near tie goes to the choice with fewer launches; not measured
 
 
 def choices(context: LoweringContext) -> list[KernelVerdict]:
     """Return the choices for a product of matrices, the fastest by its estimate first."""
+    steps = channels_last(context.contraction)
+    if steps and steps.bytes <= context.scratch:
+        of_copy = timed_in(
+            choices(context._replace(contraction=steps.product, scratch=context.scratch - steps.bytes))
+        )
+        copying = context.gpu.target.pass_seconds(steps.copy.traffic)
+        if of_copy:
+            return [Timed(seconds + copying, x._replace(channels_last=True)) for seconds, x in of_copy]
     blends = blend.choices(context)
     if timed_in(blends):
         return blends
@@ -221,6 +231,9 @@ class MatmulModel:
         self.scratch = scratch  # the most bytes that a choice may use
         self.swap = swap  # whether `product` is the step's, swapped
         self.sides = product.rows, product.columns
+        step = builder.contraction
+        # The sides that are read where they lie, since packing would unfold them.
+        self.windows = [x for x in self.sides if step.overlaps(step.tensors[x.tensor.slot])]
         self.batch, self.m, self.n, self.k = product.sizes(builder)
         self.operand_bytes = [builder.bytes_of(side.tensor) for side in self.sides]
         self.output_bytes = builder.bytes_of(product.output)
@@ -257,6 +270,7 @@ class MatmulModel:
         """Estimate each tile, with and without split-K, supposing that every load and store is a good one."""
         row_bytes, column_bytes = map(self.loaded_bytes, self.sides)
         may_pack = self.packed_bytes(COLUMNS, self.product.compute, method) <= self.scratch
+        may_pack &= self.sides[COLUMNS] not in self.windows
         for rated in rated_tiles(self.product.compute, method, self.n, self.k):
             wanted = within_registers(rated.tile, self.product.compute, method, self.gpu)
             tile = within_shared_memory(wanted, row_bytes, column_bytes, method, self.gpu)
@@ -314,6 +328,11 @@ class MatmulModel:
         if choice.transposes_output and choice.splits > 1:
             return False
         if self.spills(choice.tile, choice.method, choice.pack[COLUMNS]):
+            return False
+        if any(
+            packed and x in self.windows and self.compiles(x, False)
+            for x, packed in zip(self.sides, choice.pack)
+        ):
             return False
         return self.scratch_bytes(choice) <= self.scratch and all(map(self.compiles, self.sides, choice.pack))
 
@@ -428,6 +447,8 @@ class MatmulModel:
         """Return why split-FP16 cannot run this product, whatever its tile and its scratch."""
         if self.product.compute != "float32":
             return Excluded("planes", "needs float32", is_obvious=True)
+        if self.windows:
+            return Excluded("planes", UNFOLDS)
         if not self.gpu.model.fast_tf32:  # 3xTF32 recomputes the tiles that its guard flags
             return Excluded("planes", "needs a GPU whose TF32 is fast")
         if min(self.m, self.n, self.k) < LEAST_PLANES_SIDE:

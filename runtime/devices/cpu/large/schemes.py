@@ -87,6 +87,9 @@ def product_scheme(step: Contraction, work: str, scratch: int) -> BlockingScheme
     multiply = partial(blas_callable, estimate.matrices, is_shared, step.size(step.kept))
     threads = min(MOST_THREADS, _threads_within(scratch, estimate, block))
     walkers, copiers = (threads, 1) if is_shared else (1, MOST_THREADS)
+    # Windows are unfolded from the cache, between BLAS's calls.
+    if any(map(step.overlaps, step.operands[:2])):
+        copiers = 1
     return BlockingScheme(block, order, estimate.buffers, factors, multiply, work, walkers, copiers)
 
 
