@@ -1,4 +1,4 @@
-"""Programs that index, on `cpu`, beside the same by hand in torch or NumPy: `python -m benchmarks.indexing`."""
+"""Programs that index, on `cpu`, beside the same in torch or NumPy: `python -m benchmarks.indexing`."""
 
 import time
 from collections.abc import Callable, Mapping

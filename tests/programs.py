@@ -4,7 +4,17 @@ import re
 
 import numpy as np
 
+from triton_einsum.planner.options import Options
+from triton_einsum.planner.program.compiled import CompiledProgram
+from triton_einsum.planner.program.formulas import Number
 from triton_einsum.planner.program.parsing import parse
+from triton_einsum.planner.program.source import program_of
+from triton_einsum.runtime.arrays.blocks import MemoryArray
+from triton_einsum.runtime.arrays.dtypes import numpy_dtype
+from triton_einsum.runtime.arrays.workspace import Workspace
+from triton_einsum.runtime.execute.engine import OneDevice
+from triton_einsum.runtime.execute.monitor import Monitor
+from triton_einsum.runtime.execute.program import PreparedProgram
 from triton_einsum.runtime.measure.reference.noise import Noise
 from triton_einsum.runtime.measure.reference.program import evaluate
 
@@ -101,6 +111,25 @@ def assert_program(results, text, inputs, repeat=1, tolerance=1e-11, sizes=None)
         assert got.shape == np.shape(wanted[name]), text
         assert np.iscomplexobj(got) == np.iscomplexobj(wanted[name]), text
         np.testing.assert_allclose(got, wanted[name], rtol=0, atol=bound, err_msg=text)
+
+
+def run_program(device, text, inputs, outputs=(), repeat=1, sizes=None, **options):
+    """Through the planner and the runtime, with the arrays loaded as files are."""
+    source = program_of(parse(text), outputs, repeat, sizes=sizes)
+    sources = {name: MemoryArray(np.asarray(inputs[name])) for name in source.inputs if name in inputs}
+    given = {name: Number(x) for name, x in source.constants.items()} | {
+        x: y.operand for x, y in sources.items()
+    }
+    compiled = CompiledProgram(source, given, Options(**options))
+    prepared = PreparedProgram(compiled, Options(**options), OneDevice(device))
+    with Workspace() as workspace:
+        done, values = prepared.advance(sources, workspace, Monitor())
+        phase = compiled.final_phase(done)
+        made = phase.results(phase.graph.arrays())
+        results = {name: np.zeros(x.shape, numpy_dtype(x.dtype)) for name, x in made.items()}
+        places = {phase.makes[name]: MemoryArray(x) for name, x in results.items()}
+        prepared.run(phase, values, places, Monitor(), workspace)
+    return results
 
 
 def spelled(name, subscripts):
@@ -215,9 +244,11 @@ class RandomIndexedProgram:
             text = f"{function}({inner(indices + reduced)}, {', '.join(reduced)})"
             return f"{self.dtype}({text})" if function == "argmin" else text
         if kind == "along" and indices:
-            return f"{'cumsum' if self.is_complex else rng.choice(['cumsum', 'softmax'])}({inner(indices)}, {rng.choice(indices)})"
+            function = "cumsum" if self.is_complex else rng.choice(["cumsum", "softmax"])
+            return f"{function}({inner(indices)}, {rng.choice(indices)})"
         if kind == "index" and indices:
-            return f"({inner(indices)} + {self.dtype}(index({rng.choice(indices)})) / size({rng.choice(indices)}))"
+            value, counted, sized = inner(indices), rng.choice(indices), rng.choice(indices)
+            return f"({value} + {self.dtype}(index({counted})) / size({sized}))"
         if kind == "call":
             names = ["conj", "abs"] if self.is_complex else ["sin", "cos", "erf", "sigmoid", "tanh"]
             return f"{rng.choice(names)}({inner(indices)})"

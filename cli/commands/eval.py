@@ -13,8 +13,8 @@ from ..request import request_from
 def command(**given: Any) -> int:
     """Run PROGRAM on the device, and write only its outputs.
 
-    A statement is NAME[INDICES] = EXPRESSION, with arithmetic, comparisons, and functions such as where, max and
-    softmax. An index that the left side lacks is summed. A subscript may be shifted, as in x[i+1], or
+    A statement is NAME[INDICES] = EXPRESSION, with arithmetic, comparisons, and functions such as where,
+    max and softmax. An index that the left side lacks is summed. A subscript may be shifted, as in x[i+1], or
     computed, as in table[ids[t],c]. A FILE of named arrays offers each under its own name.
 
     \b

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from ...planner.dtypes import DTYPES
 from ...planner.program.source import ProgramSource
 from ...planner.program.syntax import Exchange, Expression, Factors, Tensor, Terms
 from ...runtime.arrays.metadata import Metadata
@@ -21,7 +22,10 @@ from .metadata import (
     union,
 )
 
-_KEEPING_UNITS = ("sum", "max", "min", "maximum", "minimum", "abs", "conj", "real", "imag")
+_KEEPING_UNITS = {
+    *("sum", "mean", "cumsum", "max", "min", "maximum", "minimum", "where"),
+    *("abs", "conj", "real", "imag", *DTYPES),
+}
 
 
 def describe_outputs(job: Job, inputs: Inputs) -> None:
@@ -61,7 +65,7 @@ def _after_iteration(program: ProgramSource, before: Mapping[str, Metadata]) -> 
         is_copy = metadata.is_copy and set(statement.value.free) == set(target.indices)
         metadata = metadata._replace(dimensions=axes_at(target.indices, labelled), is_copy=is_copy)
         known[target.name] = (
-            sum_of(known.get(target.name, Metadata()), metadata) if statement.function else metadata
+            sum_of(known.get(target.name, Metadata()), metadata) if statement.updates else metadata
         )
     return known
 
@@ -73,10 +77,11 @@ def _of_expression(expression: Expression, known: Mapping[str, Metadata]) -> tup
         return metadata, by_label([(expression.indices, metadata)])
     parts = [_of_expression(x, known) for x in expression.parts]
     labelled = {x: union(*(own.get(x, ()) for _, own in parts)) for x in expression.free}
-    # Numbers and scalars that were typed change no units.
+    # A condition changes no units, nor do numbers and scalars that were typed.
+    conditions = int(getattr(expression, "function", "") == "where")
     arrays = [
         metadata
-        for part, (metadata, _) in zip(expression.parts, parts)
+        for part, (metadata, _) in zip(expression.parts[conditions:], parts[conditions:])
         if any(
             isinstance(x, Tensor) and (x.indices or known.get(x.name, Metadata()).units) for x in part.walk()
         )

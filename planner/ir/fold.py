@@ -11,8 +11,8 @@ from functools import reduce
 
 from .expr import ExprBuilder
 from .indexing import Labelled, seed_for
-from .network import Lookup, Network, Operand, labels_of
-from .ops import Contract, Derivative, MapReduce
+from .network import Derivative, Lookup, Network, Operand, labels_of
+from .ops import Contract, MapReduce
 from .window import Affine
 
 Placements = tuple[tuple[int, Affine[int]], ...]

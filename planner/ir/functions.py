@@ -259,7 +259,8 @@ _ROWS = (
     ),
     ElementwiseFunction(
         "isnan", 1, _unchanged, cmath.isnan, _constant,
-        numpy="isnan", device="isnan", complex_form="has_nan", integer_range=_truth, is_test=True, is_exact=True,
+        numpy="isnan", device="isnan", complex_form="has_nan", integer_range=_truth, is_test=True,
+        is_exact=True,
     ),
     ElementwiseFunction(
         "isfinite", 1, _unchanged, cmath.isfinite, _constant,
@@ -318,7 +319,8 @@ _ROWS = (
     ),
     ElementwiseFunction(
         "remainder", 2, _bool_as_int8, operator.mod, _remainder_derivative,
-        numpy="remainder", device="remainder", cost=80, symbol="%", integer_range=Range.remainder, is_exact=True,
+        numpy="remainder", device="remainder", cost=80, symbol="%", integer_range=Range.remainder,
+        is_exact=True,
     ),
     ElementwiseFunction(
         "bitwise_and", 2, _unchanged, operator.and_, _of_integers,
@@ -335,7 +337,8 @@ _ROWS = (
     ),
     ElementwiseFunction(
         "less_equal", 2, _unchanged, operator.le, _constant,
-        numpy="less_equal", device="less_equal", symbol="<=", integer_range=_truth, is_test=True, is_exact=True,
+        numpy="less_equal", device="less_equal", symbol="<=", integer_range=_truth, is_test=True,
+        is_exact=True,
     ),
     ElementwiseFunction(
         "equal_to", 2, _unchanged, operator.eq, _constant,

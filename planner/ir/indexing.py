@@ -13,8 +13,8 @@ from math import prod
 
 from ..dtypes import accumulator, is_complex
 from .expr import ExprBuilder
-from .network import Axes, Lookup, Network, Op, Operand, labels_of
-from .ops import Derivative, MapReduce
+from .network import Axes, Derivative, Lookup, Network, Op, Operand, labels_of
+from .ops import MapReduce
 
 POSITION_DTYPE = "int64"
 # A sorted entry packs a position and the number of its element into one int64.

@@ -3,14 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from math import prod
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 from ..dtypes import accumulator, is_integral, itemsize
 from ..language.equation import spell
 from .window import Affine, Window
-
-if TYPE_CHECKING:
-    from .ops import Derivative
 
 # The label of each axis. An axis of size 1 has none, which is all that broadcasting needs.
 Axes = tuple[int | None, ...]
@@ -224,7 +221,7 @@ class Network:
         )
 
     def relabelled(self, label_for: Callable[[int], int]) -> Self:
-        """Return the op with other numbers for its labels. The caller then gives it their extents and names."""
+        """Return the op with other numbers for its labels. The caller sets their extents and names."""
 
         def axes_for(axes: Axes) -> Axes:
             return tuple([None if x is None else label_for(x) for x in axes])
@@ -257,6 +254,17 @@ class Network:
 
     def __str__(self) -> str:
         return f"{','.join(map(self.spell, self.terms, self.operands))}->{self.spell(self.output)}"
+
+
+class Derivative(NamedTuple):
+    """An op that computes a derivative of another, and what it reads.
+
+    For an op of n operands, 0 to n - 1 stand for those, n for the cotangent or the tangent, n + 1 for the
+    op's result, and n + 2 for the result of its `weights`.
+    """
+
+    op: Network
+    reads: tuple[int, ...]
 
 
 Op = TypeVar("Op", bound=Network)

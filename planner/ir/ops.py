@@ -6,25 +6,14 @@ derivatives, and `transforms/rescale.py` rewrites them into ops that do.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from ..dtypes import HALF_TYPES, fits_half, is_complex, scaled
 from ..promotion import promote
 from .expr import ORDINARY, ScalarExpr, Semiring, product_expr
-from .network import Axes, Network, Operand
+from .network import Axes, Derivative, Network, Operand
 
 T = TypeVar("T")
-
-
-class Derivative(NamedTuple):
-    """An op that computes a derivative of another, and what it reads.
-
-    For an op of n operands, 0 to n - 1 stand for those, n for the cotangent or the tangent, n + 1 for the
-    op's result, and n + 2 for the result of its `weights`.
-    """
-
-    op: Network
-    reads: tuple[int, ...]
 
 
 @dataclass(frozen=True)

@@ -299,7 +299,7 @@ class Stage:
         return found
 
     def offset(self, node: int, extents: Sequence[int], layouts: Mapping[int, Layout]) -> int:
-        """Return the bytes from the address that a node is given by to its element whose indices are all 0."""
+        """Return the bytes from the address that is given for a node to its first element."""
         if node not in self.windows:
             return 0
         layout = layouts.get(node) or self.dense(node, extents)

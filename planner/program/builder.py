@@ -138,7 +138,10 @@ class FormulaBuilder:
         if not row.takes(own):
             needed = "real numbers; take abs or real first"
             if not row.takes("float64"):
-                needed = f"bools or integers, not {own}; put each comparison in brackets, as in (x[i] > 0) & (y[i] > 0)"
+                needed = (
+                    f"bools or integers, not {own}; "
+                    "put each comparison in brackets, as in (x[i] > 0) & (y[i] > 0)"
+                )
             raise place.error(f"{row.symbol or function} needs {needed}")
         numbers = [x.value for x in arguments if isinstance(x, Number)]
         if len(numbers) == len(arguments):

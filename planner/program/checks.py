@@ -82,5 +82,6 @@ def require_clear_target(statement: Statement, sizes: Collection[str]) -> None:
 
 def scatter_error(target: Tensor) -> EinsumError:
     return target.place.error(
-        f"{shorten(str(target))} may reach one element several times, so = is unclear; use +=, which adds them up"
+        f"{shorten(str(target))} may reach one element several times, so = is unclear; "
+        "use +=, which adds them up"
     )

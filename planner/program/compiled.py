@@ -156,7 +156,7 @@ class CompiledProgram:
         return [*([self.setup] if self.setup else []), *self.bodies, *self.final_phases]
 
     def keeps_dtype(self, name: str, dtype: str) -> bool:
-        """Return whether an input is exempt from `dtype` and `out_dtype`, as the integers of a subscript are."""
+        """Return whether an input is exempt from `dtype` and `out_dtype`, as a subscript's integers are."""
         return name in self.program.positional and is_integral(dtype)
 
     def least_axis_indexed_by(self, name: str) -> int | None:

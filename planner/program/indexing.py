@@ -53,7 +53,8 @@ def access_of(
         item = lower(node)
         if DTYPES[dtype := common_dtype([item])].kind not in "iu":
             raise node.place.error(
-                f"a subscript is an integer, but {shorten(tensor.indices[axis])} is {dtype}; cast it, as in int64(...)"
+                f"a subscript is an integer, but {shorten(tensor.indices[axis])} is {dtype}; "
+                "cast it, as in int64(...)"
             )
         if isinstance(item, Number):
             require_within(range(int(item.value.real), int(item.value.real) + 1), tensor, axis, size)
@@ -151,7 +152,7 @@ def placed(
     shape: Sequence[int],
     base: Variable | None = None,
 ) -> Variable:
-    """Return an array with a source at these subscripts, no two of which are equal, and elsewhere a base or 0."""
+    """Return an array with a source at these subscripts, which never meet, and elsewhere a base or 0."""
     sizes = source.sizes
     lone = [x.lone or f"#{axis}" for axis, x in enumerate(_without_ones(subscripts, sizes))]
     if (

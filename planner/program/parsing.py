@@ -32,7 +32,7 @@ from .syntax import (
 )
 from .text import MAX_IN_A_ROW, MAX_NESTING, TOO_DEEP, ProgramText
 
-# What a program's loops may unroll to. A transformer of 800 layers fits, and plans in about a minute.
+# What a program's loops may unroll to. A transformer of 500 layers fits, and plans in about 13 seconds.
 MAX_UNROLLED = 10_000  # statements
 _MAX_UNROLLED_NODES = 500_000  # of Python's syntax tree, which is about 1 MB of text
 
@@ -126,7 +126,7 @@ class _Unroller:
                 yield from self.unrolled(node.body, {**counters, name: value})
 
     def _count(self, loop: ast.For) -> None:
-        """Count one iteration of a loop. An inner loop's header counts as nodes, so that empty ones end too."""
+        """Count one iteration of a loop. An inner loop's header counts too, so that empty ones end."""
         if loop not in self._sizes:
             own = (x.iter if isinstance(x, ast.For) else x for x in loop.body)
             self._sizes[loop] = sum(1 for x in own for _ in ast.walk(x))
@@ -134,7 +134,8 @@ class _Unroller:
         self._nodes += self._sizes[loop]
         if self._statements > MAX_UNROLLED or self._nodes > _MAX_UNROLLED_NODES:
             raise self._text.place(loop).error(
-                f"the loops unroll to more than the limit of {MAX_UNROLLED:,} statements or about 1 MB of text; "
+                f"the loops unroll to more than the limit of {MAX_UNROLLED:,} statements "
+                "or about 1 MB of text; "
                 "iterate with --repeat, or sum over an index"
             )
 

@@ -17,8 +17,8 @@ from .syntax import SourceLocation
 from .values import BoundOp, Read, loop_nest
 
 _FACTORS_IN_STEP = 8  # of a `prod`. More would take fewer launches, and more passes for its gradient
-# A cumulative sum's slice has its whole axis. An element takes 64 bytes: up to 16 for each of its input and its
-# output, both double-buffered. Kept values and a loop's values may each halve the limit.
+# A cumulative sum's slice has its whole axis. An element takes 64 bytes: up to 16 for each of its input and
+# its output, both double-buffered. Kept values and a loop's values may each halve the limit.
 _LIMIT_FOR_EACH_TERM = 256
 
 

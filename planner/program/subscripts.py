@@ -119,7 +119,8 @@ def out_of_range(tensor: Tensor, axis: int, size: int) -> str:
     """Return the message for a subscript that leaves its axis, up to its value."""
     positions = f"the positions 0 to {size - 1}" if size else "no positions"
     subscript = shorten(tensor.indices[axis])
-    return f"{tensor.subscripts[axis].place}: axis {axis} of {tensor.name} has {positions}, but {subscript} reaches"
+    place = tensor.subscripts[axis].place
+    return f"{place}: axis {axis} of {tensor.name} has {positions}, but {subscript} reaches"
 
 
 class _Axis(NamedTuple):
@@ -175,7 +176,8 @@ def index_space(
     for index in () if statement.updates else statement.target.free:
         if start := ranges[index].start:
             raise statement.target.place.error(
-                f"{statement.target} is a new array, so {index} must start at 0, but its subscripts start it at "
+                f"{statement.target} is a new array, so {index} must start at 0, "
+                "but its subscripts start it at "
                 f"{start}; add {start} to {index} in each of those, or change an array that exists with +="
             )
     return IndexSpace(ranges, sizes)
@@ -199,7 +201,7 @@ def _require_rank(tensor: Tensor, shape: Sequence[int]) -> None:
 def _sizes_of_lone(
     axes: Sequence[_Axis], shapes: Mapping[str, Sequence[int]], given: Mapping[str, int]
 ) -> dict[str, int]:
-    """Return the sizes of the indices that stand alone on an axis. One of size 1 broadcasts, and sets none."""
+    """Return the sizes of the indices that stand alone on an axis. An axis of size 1 sets none."""
     sizes, givers = dict(given), dict.fromkeys(given, "--size")
     for axis in (x for x in axes if _is_lone(x.node)):
         (tensor, _, size), (index,), place = axis, axis.node.free, axis.node.place
@@ -247,7 +249,7 @@ def _require_whole_group(axis: _Axis, sizes: Mapping[str, int]) -> None:
 
 
 def _narrow(axes: Sequence[_Axis], ranges: dict[str, range]) -> None:
-    """Narrow each range to the subscripts of that index alone, and then find those that others leave room for."""
+    """Narrow each range to the subscripts of that index alone, and then find the remaining ranges."""
     shifted = [(axis, form) for axis in axes if (form := affine_form(axis.node)) and form.steps]
     pending = [(form.variables[0], axis, form) for axis, form in shifted if len(form.steps) == 1]
     while True:

@@ -101,7 +101,7 @@ class Read(NamedTuple):
         )
 
     def substituted(self, replaced: Mapping[str, Affine[str]], sizes: Mapping[str, int]) -> "Read":
-        """Return the read with some labels replaced by subscripts. `sizes` has the new or shortened labels."""
+        """Return the read with some labels replaced by subscripts. `sizes` has the new or shorter ones."""
         subscripts = [
             x.substituted(lambda label: replaced.get(label, Affine.of(label))) for x in self.subscripts
         ]

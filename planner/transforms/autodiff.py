@@ -11,8 +11,8 @@ from ..dtypes import accumulator, is_integral
 from ..ir.expr import ExprBuilder
 from ..ir.fold import fold_through
 from ..ir.graph import Gradient, Graph, Node
-from ..ir.network import Network, Operand, labels_of
-from ..ir.ops import Derivative, MapReduce, copy_of
+from ..ir.network import Derivative, Network, Operand, labels_of
+from ..ir.ops import MapReduce, copy_of
 
 _MOST_SUMMANDS = 24  # of one node: a kernel has 4 KiB of parameters
 

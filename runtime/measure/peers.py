@@ -1,4 +1,4 @@
-"""Other libraries' einsums and programs as baselines for the profiler and benchmarks, and a reference to judge them."""
+"""Other libraries as baselines for the profiler and the benchmarks, and a reference to judge them."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence

@@ -215,7 +215,7 @@ class TorchScript:
         return _Traced(slot, tuple(x for x in labels if x not in node.indices))
 
     def _subscript(self, tensor: Tensor, axis: int, size: int) -> Affine[str] | None:
-        """Return a subscript's affine form, in which an axis of size 1 keeps its index unless it broadcasts."""
+        """Return a subscript's affine form, where an axis of size 1 keeps an index of size 1."""
         form, lengths = (
             self._space.subscript(tensor, axis, size),
             self._space.lengths(tensor.subscripts[axis].free),
@@ -253,7 +253,7 @@ class TorchScript:
     def _indexed(
         self, view: _Traced, positions: Sequence[_Traced]
     ) -> tuple[Callable[..., Any], list[int], tuple[str, ...]]:
-        """Return a permutation of a view, the index of its first axes, and the labels of what that selects."""
+        """Return a permutation of a view, the index of its first axes, and the labels that it selects."""
         picked = tuple(dict.fromkeys(label for x in positions for label in x.labels))
         shared, others = ([x for x in view.labels if (x in picked) == flag] for flag in (True, False))
         order = [*range(len(positions)), *(len(positions) + view.labels.index(x) for x in (*shared, *others))]

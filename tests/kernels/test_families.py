@@ -157,16 +157,27 @@ def test_nothing_is_both_offered_and_excluded():
         assert offered(case).isdisjoint(reasons_for(*case.arguments(), runs=inf).excluded), case
 
 
+def steps_of(text, **inputs):
+    (phase,) = CompiledProgram(program_of(parse(text), []), inputs, Options()).phases
+    return [step for x in make_plan(phase.graph, Options()).stages for step in x.stage.contractions()]
+
+
 def indexing_steps():
     """Return the steps of two scatters that share a sort, and of a cumulative sum."""
-    statements = parse("a[ids[t]] += x[t]; a[ids[t]] += cumsum(x[t], t)")
-    inputs = {
-        "a": Operand((9,), "float32"),
-        "ids": Operand((5000,), "int32"),
-        "x": Operand((5000,), "float32"),
-    }
-    (phase,) = CompiledProgram(program_of(statements, []), inputs, Options()).phases
-    return [step for x in make_plan(phase.graph, Options()).stages for step in x.stage.contractions()]
+    a, ids, x = Operand((9,), "float32"), Operand((5000,), "int32"), Operand((5000,), "float32")
+    return steps_of("a[ids[t]] += x[t]; a[ids[t]] += cumsum(x[t], t)", a=a, ids=ids, x=x)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_no_choice_unfolds_a_convolutions_image(dtype):
+    x, w = Operand((32, 128, 58, 58), dtype), Operand((128, 128, 3, 3), dtype)
+    (step,) = steps_of("y[n,o,i,j] = x[n,c,i+a,j+b] * w[o,c,a,b]", x=x, w=w)
+    _, gpu, options, _ = SQUARE.arguments()
+    choices = candidates(step, gpu, options, 1 << 40)
+    assert choices[0].channels_last or dtype == "float64"
+    for choice in (x for x in choices if x.splits == 1):  # the others also store partial sums
+        assert sum(launches_for(step, choice, gpu)[1]) < 2 * x.bytes, choice
+    assert "unfold" in reasons_for(step, gpu, options, 1 << 40, runs=inf).excluded["generic matmul"]
 
 
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda x: x.module)

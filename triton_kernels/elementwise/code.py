@@ -19,7 +19,7 @@ _FLOAT32_OVERFLOW = 2.0**128 - 2.0**103  # from here on, a number rounds to infi
 # tiles, so that no kernel is too long to compile quickly.
 _LENGTHS = {
     **dict.fromkeys(_LEAVES, 0),
-    # These are only parts of integer powers, floor division and complex functions, so they have no row of their own.
+    # These are only parts of integer powers, floor division and complex functions, so they have no row.
     "integer_power": 12,
     **dict.fromkeys(("sinh", "cosh", "hypot", "quotient"), 25),
     **dict.fromkeys(("atan2", "fmod"), 80),

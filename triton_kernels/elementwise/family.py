@@ -190,6 +190,10 @@ def plane_of(builder: LaunchBuilder, work: MapReduceWork) -> Plane:
         columns = by_target[: by_target.index(fastest)]
         if any(operand.stride(mode) for mode in columns):  # along the others, it is only repeated
             return Plane(operand.fastest_first(by_target[len(columns) :]), columns)
+    # Positions are computed along one axis of a tile alone, where they depend on only that.
+    computes_positions = any(x.dtype == COUNTER for x in work.sources)
+    if computes_positions and len(by_target) > 1 and builder.extents[by_target[0]] >= WARP:
+        return Plane(by_target[1:], by_target[:1])
     return Plane([], by_target)
 
 

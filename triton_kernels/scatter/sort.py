@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
+from ...planner.dtypes import itemsize
 from ...planner.ir.expr import ExprBuilder, ScalarExpr
 from ...planner.ir.indexing import POSITION_DTYPE
 from ...planner.rounding import ceil_div
@@ -18,7 +19,7 @@ from ..launch import Launch, RuntimeInt, variable
 from ..modes import ScalarTensor, scalars
 from ..views import pointer
 
-_DIGIT_BITS = 4  # as the kernels have it
+_DIGIT_BITS = 3  # as the kernels have it
 _BLOCK = 1024  # entries, whose counts fit 16 bits. Not measured.
 _WARPS = 4
 
@@ -76,7 +77,7 @@ def add_sort(
     ends = CumulativeWork(counts, counts, (), cells)
     for shift in shifts:
         sorting = SortPass(variable(count), variable(shift))
-        given = pointer(source), pointer(counts)
+        given = pointer(source, width=source.alignment // itemsize(POSITION_DTYPE)), pointer(counts)
         builder.add(
             Launch("scatter.sort_kernel.count_digits", "sort_count", (blocks, 1), (*given, sorting), _WARPS)
         )

@@ -9,7 +9,7 @@ from ...arrays.blocks import Array
 
 _ERF_GRID = 256  # points for each unit, a power of two so that the distance to one is exact
 _ERF_END = 6  # from here on, erf is 1 even in float64
-# A Taylor series has this many terms. The first that is left out is below half an ulp, at 1/512 from the grid.
+# A Taylor series has this many terms. The next is below half an ulp, at 1/512 from the grid.
 _ERF_TERMS = {"float32": 4, "float64": 7}
 
 

@@ -102,8 +102,8 @@ def evaluate(
 ) -> dict[str, Any]:
     """Return every variable after the last iteration. Floats are widened, and integers keep their dtypes.
 
-    `sizes` has the indices that the user has sized. `dtypes` has those of any inputs that are given in a wider
-    one. A position that is out of range is clipped: the job itself has checked that none is.
+    `sizes` has the indices that the user has sized. `dtypes` has those of any inputs that are given in a
+    wider one. A position that is out of range is clipped: the job itself has checked that none is.
 
     >>> from triton_einsum.planner.program.parsing import parse
     >>> evaluate(parse("s += x[i] * x[i] + 1"), {"s": 0, "x": np.arange(3)}, 2, Noise())["s"].item()

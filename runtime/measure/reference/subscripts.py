@@ -14,7 +14,7 @@ def is_lone(subscript: Expression) -> bool:
 
 
 def degree(subscript: Expression) -> int | None:
-    """Return the degree of a polynomial in bare indices with whole coefficients, or None for anything else."""
+    """Return the degree of a polynomial in bare indices with whole coefficients, or else None."""
     if is_lone(subscript) or (isinstance(subscript, Literal) and isinstance(subscript.value, int)):
         return int(is_lone(subscript))
     if not isinstance(subscript, Terms | Factors) or any(getattr(subscript, "divides", ())):

@@ -62,6 +62,9 @@ def variable(name, path="f.nc"):
         ("run i,j->ij ones.npy ones.npy --add f.nc:t[0]", "lat lon", T[0] + 1),
         ("run i ones.npy", "r_dim_0", np.ones(3)),
         ("eval 's[a,b] = t[n,b,a]; r[i,j] = 2 * s[i,j] + 1' f.nc", "lon lat", 2 * T.sum(0).T + 1),
+        ("eval 'r[n,y,x] = t[n+1,y,x] - t[n,y,x]' f.nc", "r_dim_0 lat lon", T[1:] - T[:1]),
+        ("eval 'r[y,x] = t[0,2-y,x]' f.nc", "r_dim_0 lon", T[0, ::-1]),
+        ("eval 't[0,y,x] = 0' f.nc", "time lat lon", T * [[[0]], [[1]]]),
         ("grad tyx,x-> f.nc:t ones.npy --wrt 1", "lon", T.sum((0, 1))),
     ],
 )
@@ -103,6 +106,9 @@ def test_an_update_keeps_what_holds_and_netcdf_can_append():
         ("run tyx->yx f.nc:t --scale 1/2 -o f.nc:r", {"units": "K"}),
         ("run tyx,tyx->tyx f.nc:t f.nc:t -o f.nc:t", {}),
         ("eval 'r[n,y,x] = log(t[n,y,x] + 1)' f.nc -o f.nc:t", {}),
+        ("eval 'r[y,x] = mean(where(t[n,y,x] > 1, t[n,y,x], 0), n)' f.nc -o f.nc:r", {"units": "K"}),
+        ("eval 'r[n,y,x] = where(t[n,y,x] > 1, 1.0, 0)' f.nc -o f.nc:r", {}),
+        ("eval 't[0,y,x] = 0' f.nc -o f.nc:t", {"units": "K", "long_name": "warmth"}),
         ("eval 't[n,y,x] += 1' f.nc -o f.nc:t", {"units": "K", "long_name": "warmth"}),
     ],
 )
