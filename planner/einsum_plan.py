@@ -1,6 +1,7 @@
 """Plans one op: a contraction path, and the stages that run it within a memory limit."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from itertools import pairwise
 from math import prod
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from .dtypes import itemsize
 from .errors import EinsumError
 from .ir.graph import NO_EPILOGUE, Epilogue
 from .ir.network import Network, labels_of
+from .ir.region import Region
 from .memory.slicing import Slicer, estimate_seconds
 from .memory.spill import cut_out
 from .memory.stage import Stage
@@ -70,6 +72,12 @@ class EinsumPlan(NamedTuple):
         return max(x.stage.peak_bytes for x in self.stages)
 
     @property
+    def disk_bytes(self) -> int:
+        """The most bytes of temporary files that exist at once. A stage reads one, and writes the next."""
+        sizes = [x.stage.network.result.bytes for x in self.stages[:-1]]
+        return max(map(sum, pairwise([0, *sizes])), default=0)
+
+    @property
     def slices(self) -> int:
         """The number of slices in all stages together. An unsliced stage counts as one."""
         return sum(prod(x.stage.counts) for x in self.stages)
@@ -110,10 +118,22 @@ def plan_einsum(
 ) -> EinsumPlan:
     """Return the plan of one op, or raise `TooLarge` if none meets the memory limit."""
     tree, limit = cheapest_tree(network, options, target), options.memory_limit
+    if isinstance(network, Region) and not network.is_one_step:
+        return _in_blocks(network, tree, options)
     whole = unsliced(network, epilogue, tree, limit)
     if limit is None or whole.peak_bytes <= limit:
         return whole
     return _fit(whole, options, limit)
+
+
+def _in_blocks(region: Region, tree: Tree, options: Options) -> EinsumPlan:
+    """Slice a region so that the values inside it are small, even where the memory could hold them whole."""
+    slicer, limit = Slicer(region, tree), options.memory_limit
+    chunks = slicer.in_blocks(options.block_bytes)
+    stage = slicer.stage(chunks) if limit is None else slicer.fit(limit, chunks)
+    if limit is not None and stage.peak_bytes > limit:
+        raise TooLarge(stage.peak_bytes, limit)
+    return assemble(region, NO_EPILOGUE, tree, {tree.root: dict(stage.slices)}, limit)
 
 
 def _fit(whole: EinsumPlan, options: Options, limit: int) -> EinsumPlan:

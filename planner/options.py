@@ -92,6 +92,8 @@ class Options(NamedTuple):
             metavar="SIZE",
         ),
     ] = None
+    # Bytes of a value inside a region, which should stay in a cache. The device sets it. This suits a GPU.
+    block_bytes: int = 32 << 20
     spill: bool = True  # whether an einsum may be cut into stages with a file between them
     # The JSON itself if it starts with `PLAN_TEXT_START`, or else a file's name: see `plan_file`.
     saved_plan: Annotated[

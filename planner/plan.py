@@ -5,11 +5,14 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 from .einsum_plan import EinsumPlan, TooLarge, plan_einsum
+from .fusion import is_large
 from .ir.graph import Graph, Node, needed_nodes
+from .ir.region import Region
 from .memory.stage import Stage
 from .options import Options
 
 if TYPE_CHECKING:
+    from .fusion.search import Fusion
     from .memory.placement import LiveRange
     from .transforms.decompose import SavedActivations
 
@@ -66,6 +69,7 @@ class GraphPlan(NamedTuple):
     activations: Mapping[str, "SavedActivations"]
     kept: frozenset[str] = frozenset()  # the values that stay on the device between stages
     fused_within: int | None = None  # the memory limit under which `with_fused_indexing` rewrote it
+    fusions: tuple["Fusion", ...] = ()
 
     @property
     def stages(self) -> tuple[PlacedStage, ...]:
@@ -81,6 +85,21 @@ class GraphPlan(NamedTuple):
     def peak_bytes(self) -> int:
         """The most bytes of tensors live at once."""
         return max(x.other_bytes + x.plan.peak_bytes for x in self.parts)
+
+    @property
+    def disk_bytes(self) -> int:
+        """The most bytes of temporary files that exist at once."""
+        stages, in_place = self.stages, self.kept.union(self.graph.outputs)
+        last_reader = {name: x.makes for x in stages for name in x.reads}
+        files: dict[str, int] = {}
+        most = 0
+        for stage, reads, makes, _, _ in stages:
+            if makes not in in_place:
+                files[makes] = stage.network.result.bytes
+                most = max(most, sum(files.values()))
+            for name in (x for x in reads if last_reader[x] == makes):
+                files.pop(name, None)
+        return most
 
     @property
     def slices(self) -> int:
@@ -118,18 +137,35 @@ def make_plan(graph: Graph, options: Options, in_files: bool = False) -> GraphPl
 def _plan(graph: Graph, options: Options, in_files: bool) -> GraphPlan:
     activations = _activations(graph, options)
     nodes = lower(graph, activations, options.memory_limit)
-    # Where memory is short, first keep nothing on the device, and then save no intermediate for a gradient.
-    if len(nodes) > 1 and not in_files:
-        with suppress(TooLarge):
-            return _keeping_values(graph, activations, nodes, options)
+    if len(nodes) > 1 and any(is_large(x.op, options.memory_limit) for x in nodes):
+        from .fusion.search import choose_fusions, with_fusions  # most jobs are one einsum
+
+        if fusions := choose_fusions(nodes, graph.outputs, options):
+            with suppress(TooLarge):
+                fused = with_fusions(nodes, graph.outputs, fusions)
+                return _placed(graph, activations, fused, options, in_files)._replace(fusions=fusions)
     required = {
         x.name: activations[x.name] for x in graph.nodes if x.name in activations and not x.op.is_ordinary
     }
-    if activations != required:
+    if activations != required:  # where memory is short, no intermediate is saved for a gradient
         with suppress(TooLarge):
-            return GraphPlan(graph, _parts(nodes, options), options.memory_limit, activations)
-        nodes = lower(graph, required, options.memory_limit)
-    return GraphPlan(graph, _parts(nodes, options), options.memory_limit, required)
+            return _placed(graph, activations, nodes, options, in_files)
+        return _placed(graph, required, lower(graph, required, options.memory_limit), options, in_files=True)
+    return _placed(graph, activations, nodes, options, in_files)
+
+
+def _placed(
+    graph: Graph,
+    activations: Mapping[str, "SavedActivations"],
+    nodes: Sequence[Node],
+    options: Options,
+    in_files: bool,
+) -> GraphPlan:
+    """Plan these nodes. Where memory is short, no value stays on the device."""
+    if not in_files and (len(nodes) > 1 or isinstance(nodes[0].op, Region)):
+        with suppress(TooLarge):
+            return _keeping_values(graph, activations, nodes, options)
+    return GraphPlan(graph, _parts(nodes, options), options.memory_limit, activations)
 
 
 def lower(graph: Graph, activations: Mapping[str, "SavedActivations"], limit: int | None) -> tuple[Node, ...]:

@@ -7,6 +7,7 @@
     gradients                  the position of each input whose gradient is computed
     cuts                       by node, the `path` and the `nodes` of it that the backward pass saves
     fused_within               for a graph with gathers or scatters, the limit under which they were fused
+    fusions                    if any node absorbs values: its `root`, `members`, `kind` and `blocked` labels
     kept                       the values that stay on the device between nodes
     path, stages               the decisions, if one node is all that runs and it is no gradient
     einsums                    otherwise, for each node: equation, operands, dtype, reads, path and stages
@@ -21,6 +22,7 @@ from typing import Any
 
 from .einsum_plan import EinsumPlan, assemble
 from .errors import EinsumError
+from .fusion.search import Fusion, with_fusions
 from .ir.expr import SEMIRINGS
 from .ir.graph import Graph, Node
 from .ir.network import Network
@@ -53,8 +55,10 @@ def to_json(plan: GraphPlan) -> dict[str, Any]:
         "cuts": {name: {"path": to_path(x.pairs), "nodes": x.nodes} for name, x in plan.activations.items()},
         "kept": sorted(plan.kept),
     }
-    if any(x.node.op.counters for x in plan.parts):
+    if any(x.op.counters for x in plan.graph.nodes) or any(x.node.op.counters for x in plan.parts):
         saved["fused_within"] = plan.fused_within
+    if plan.fusions:
+        saved["fusions"] = [x._asdict() for x in plan.fusions]
     if len(plan.parts) == 1 and plan.parts[0].node.op == first and not plan.graph.gradients:
         return saved | _decisions(plan.parts[0].plan)
     einsums = [_signature(x.node.op) | {"reads": x.node.reads} | _decisions(x.plan) for x in plan.parts]
@@ -141,6 +145,13 @@ def rebuild(saved: dict[str, Any], graph: Graph, in_files: bool = False) -> Grap
     activations = {name: _activations_from(x, ops[name]) for name, x in saved["cuts"].items()}
     fused_within = saved.get("fused_within")
     nodes, entries = lower(graph, activations, fused_within), saved.get("einsums", [saved])
+    fusions = tuple(
+        Fusion(x["root"], tuple(x["members"]), x["kind"], tuple(x["blocked"]))
+        for x in saved.get("fusions", ())
+    )
+    if not {x.name for x in nodes}.issuperset(name for x in fusions for name in (x.root, *x.members)):
+        raise PlanMismatch("other fused values")
+    nodes = with_fusions(nodes, graph.outputs, fusions)
     if len(entries) != len(nodes):
         raise PlanMismatch(f"{plural(len(entries), 'einsum')}, not {len(nodes)}")
     by_name = {node.name: entry for node, entry in zip(nodes, entries)}
@@ -151,11 +162,15 @@ def rebuild(saved: dict[str, Any], graph: Graph, in_files: bool = False) -> Grap
         )
 
     if in_files or not saved["kept"]:
-        return GraphPlan(graph, tuple(map(part, nodes)), limit, activations, fused_within=fused_within)
+        return GraphPlan(
+            graph, tuple(map(part, nodes)), limit, activations, frozenset(), fused_within, fusions
+        )
     from .memory.placement import keep_on_device
 
     kept = [x for x in keep_on_device(nodes, graph, limit=None) if x.name in saved["kept"]]
-    return with_kept_values(graph, activations, nodes, kept, limit, part)._replace(fused_within=fused_within)
+    return with_kept_values(graph, activations, nodes, kept, limit, part)._replace(
+        fused_within=fused_within, fusions=fusions
+    )
 
 
 def checked_limit(saved: dict[str, Any]) -> int | None:

@@ -4,13 +4,14 @@ The search prices a pairwise contraction by its sizes, and the slicer prices a s
 tile model uses the same rates and overlap, and adds each tile's own rate and the cost of each layout.
 """
 
-from math import hypot
+from math import hypot, inf, prod
 from typing import NamedTuple
 
 from .dtypes import HALF_TYPES, is_complex, is_integral, itemsize, real
 from .ir.network import Network
 from .rounding import LARGEST_SIZE, capped_float
 from .steps.contraction import Contraction
+from .steps.parts import separate_parts
 
 # The bounds between the kinds of kernel follow from the kernels' shapes. The crossovers are not measured.
 _LEAST_TILE_M, _LEAST_TILE_N, _LEAST_TILE_K = 32, 16, 16  # a smaller product is priced as this one
@@ -146,11 +147,20 @@ class Target(NamedTuple):
 
     def contraction_seconds(self, step: Contraction) -> float:
         """Estimate a step's time as it runs, with its own dtypes, its fused factors and its addend."""
+        if step.parts:
+            arithmetic, memory, launch = self.costs(step)
+            return launch + self.overlapped(arithmetic, memory)
         return self._estimate(*_sizes_of(step))[0]
 
     def costs(self, step: Contraction) -> Costs:
         """Return the three parts of `contraction_seconds`."""
-        return Costs(*self._estimate(*_sizes_of(step))[1:])
+        if not step.parts:
+            return Costs(*self._estimate(*_sizes_of(step))[1:])
+        arithmetic = 0.0
+        for part, _ in separate_parts(step):  # whose operands are in registers, as those of `blocked` are
+            in_registers = capped_float(prod(part.extents)) / self.blocked_rate
+            arithmetic += min(self.costs(part).arithmetic, in_registers if part.expr else inf)
+        return Costs(arithmetic, self.memory_seconds(capped_float(step.traffic)), self.launch_seconds)
 
     def _estimate(
         self, batch: float, m: float, n: float, k: float, dtype: str, traffic: float

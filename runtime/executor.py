@@ -63,6 +63,8 @@ def prepare(
     [12.0, 34.0]
     """
     free = engine.default_limit()
+    if isinstance(engine, OneDevice) and engine.device.block_bytes:
+        options = options._replace(block_bytes=engine.device.block_bytes)
     if resumed := checkpoint and checkpoint.saved_plan():
         plan = _followed(resumed, options, free)
     else:

@@ -1,5 +1,6 @@
 """Atomic file replacement, file permissions, temporary files, folder locks and the cache folder."""
 
+import errno
 import fcntl
 import os
 import shutil
@@ -9,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..planner.fork_safety import process_lock
+from ..planner.text import show_bytes
 from .commits import commit, stop, transaction, uninterrupted
 
 DEFAULT_MODE, OWNER_ONLY = 0o666, 0o600  # the first is what `open` asks for
@@ -117,6 +119,15 @@ def temporary_folder(parent: str | None) -> str:
         _temporaries.add(folder)
         os.mkdir(folder, 0o700)
     return folder
+
+
+def require_disk(folder: str | Path, size: int) -> None:
+    """Raise an OSError unless a folder's disk has this many bytes free."""
+    if size and size > (free := shutil.disk_usage(folder).free):
+        needs = (
+            f"the job needs {show_bytes(size)} for temporary files, and the disk has {show_bytes(free)} free"
+        )
+        raise OSError(errno.ENOSPC, f"{needs}; a higher --memory-limit may need less", str(folder))
 
 
 def remove_temporary(path: str) -> None:

@@ -132,7 +132,7 @@ def lower_stage(
             expected_runs=options.expected_runs * total_runs[contraction],
             output_bytes=stage.bytes_of(step.output, extents or stage.extents),
             live_bytes=live - work + batching.bytes,
-            frees=tuple(x for x in step.reads if x not in stage.reused),
+            frees=tuple(x for x in stage.last_reads[number] if x not in stage.reused),
             batched=batched,
             grouped=number in batching.grouped and options.expected_runs < inf,  # or each has its own kernel
         )

@@ -8,6 +8,7 @@ from ._settings import Settings, computing_dtype
 from ._torch_dtypes import has_lone_sum, may_widen, summed_alone, torch_dtype
 from .planner.dtypes import HALF_TYPES, is_integral
 from .planner.fork_safety import cached_property
+from .planner.fusion import is_large
 from .planner.ir.build import RESULT, Arguments
 from .planner.ir.expr import SEMIRINGS
 from .planner.ir.graph import Graph, Node
@@ -93,8 +94,11 @@ class GraphCall:
     of each value in `shaped`, such as a gradient, whose operands do not tell it.
     """
 
-    def __init__(self, graph: Graph, options: Options, shaped: Sequence[str] = ()) -> None:
-        self.graph, self.shaped = graph, tuple(shaped)
+    def __init__(
+        self, graph: Graph, options: Options, shaped: Sequence[str] = (), may_resize: bool = False
+    ) -> None:
+        """Wrap a graph. `may_resize` says that a trace will replay its nodes' calls on other sizes."""
+        self.graph, self.shaped, self._may_resize = graph, tuple(shaped), may_resize
         self.options = options._replace(path=None, saved_plan=None)  # each node has its own path
 
     def bind(self, arrays: Sequence[Operand], sizes: Sizes = ()) -> Graph:
@@ -117,33 +121,57 @@ class GraphCall:
 
     @cached_property
     def by_node(self) -> list["NodeCall"]:
-        """A call for each node alone. Nodes that differ only in their names share one, and so its plans."""
-        shaped, guards, calls = set(self.shaped), dict(self.graph.guards), []
-        for name, op, reads, path, _ in self.graph.nodes:
-            own = {x: f"input {i}" for i, x in enumerate(dict.fromkeys(reads))} | {name: RESULT}
-            # A semiring's check of its operands names them in its error.
-            shown = op.has_path and not op.is_ordinary
-            arrays = {x: self._arrays[x] if shown else self._arrays[x]._replace(name="") for x in reads}
+        """A call for each node alone, or with the oversized values that it computes by blocks.
+
+        Calls that differ only in their names are one, and so share their plans.
+        """
+        nodes, cones = {x.name: x for x in self.graph.nodes}, self._cones()
+        needed, calls = set(self.graph.outputs), []
+        for node in (x for x in reversed(self.graph.nodes) if x.name in needed or not cones):
+            members = (
+                [x for name, x in nodes.items() if name in cones[node.name]] if node.name in cones else []
+            )
+            calls.append(self._call_of([*members, node]))
+            needed.update(calls[-1].reads)
+        return calls[::-1]
+
+    def _cones(self) -> dict[str, set[str]]:
+        nodes = self.graph.nodes
+        # The derivatives of a cone have the sizes of its values as constants.
+        if self._may_resize or not any(is_large(x.op, self.options.memory_limit) for x in nodes):
+            return {}
+        from .planner.fusion.search import recomputed_values  # a small call does without
+
+        return recomputed_values(nodes, self.graph.outputs, self.options)
+
+    def _call_of(self, nodes: Sequence[Node]) -> "NodeCall":
+        """Return the call that makes the last of these nodes."""
+        made = {x.name: f"value {i}" for i, x in enumerate(nodes)} | {nodes[-1].name: RESULT}
+        read = dict.fromkeys(name for x in nodes for name in x.reads if name not in made)
+        own = {x: f"input {i}" for i, x in enumerate(read)} | made
+        # A semiring's check of its operands names them in its error.
+        shown = any(x.op.has_path and not x.op.is_ordinary for x in nodes)
+        arrays = {x: self._arrays[x] if shown else self._arrays[x]._replace(name="") for x in own}
+        renamed = []
+        for name, op, reads, path, _ in nodes:
             operands = tuple(y.over(arrays[x]) for x, y in zip(reads, op.operands))
             op = op.renumbered()
             op = op.replace(operands=operands, names=tuple(map(str, range(len(op.names)))))
-            graph = Graph(
-                tuple((own[x], array) for x, array in arrays.items()),
-                (Node(RESULT, op, tuple(own[x] for x in reads), path),),
-                (RESULT,),
-                ((RESULT, guards[name]),) if name in guards else (),
-            )
-            given = [x for x in own if x in shaped]
-            calls.append(
-                NodeCall(
-                    _shared(graph, self.options, tuple(own[x] for x in given)), list(arrays), given, name
-                )
-            )
-        return calls
+            renamed.append(Node(own[name], op, tuple(own[x] for x in reads), path))
+        guards = tuple([(RESULT, x) for name, x in self.graph.guards if name == nodes[-1].name])
+        graph = Graph(tuple((own[x], arrays[x]) for x in read), tuple(renamed), (RESULT,), guards)
+        given = [x for x in own if x in self._shaped_set]
+        return NodeCall(
+            _shared(graph, self.options, tuple(own[x] for x in given)), list(read), given, nodes[-1].name
+        )
+
+    @cached_property
+    def _shaped_set(self) -> set[str]:
+        return set(self.shaped)
 
 
 class NodeCall(NamedTuple):
-    """The call of one node of a graph, and the graph's names for its inputs, its `shaped` and its output."""
+    """The call that makes one value of a graph, and the graph's names for its inputs, `shaped` and output."""
 
     call: GraphCall
     reads: list[str]

@@ -1,5 +1,6 @@
 """A program's calls: its inputs as arrays and numbers, and the loop over its graphs."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -48,6 +49,8 @@ class ProgramCall:
         self.sizes = {index: int(size) for index, size in checked_sizes(sizes)}
         condition = None if until is None else parse_condition(until, "until")
         self.program = program_of(parse(text), outputs, self.repeat, condition, self.sizes)
+        for warning in self.program.warnings:
+            warnings.warn(warning, stacklevel=4)
         self.inputs: tuple[str, ...] = tuple(self.program.inputs)
         self.constants, self.depends_on_sizes = self.program.constants, self.program.depends_on_sizes
         self.outputs: tuple[str, ...] = self.program.outputs

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ..planner.options import KernelOptions
 from ..planner.steps.contraction import Contraction
+from ..planner.text import plural
 from .gpu import Gpu
 
 # A generic matmul's time over the specialised one's on packed operands, whose stores are wider. No generic
@@ -19,6 +20,7 @@ _SHOWN_SIDES = {
     "scatter": "mn",
     "cumsum": "mk",
     "sort": "m",
+    "rows": "mk",
 }
 
 
@@ -46,6 +48,9 @@ class Tile(NamedTuple):
         elementwise    outputs         1               terms, or with none a second axis of outputs
         cumsum         outputs         1               terms
         scatter        runs            columns         1
+        fused          rows            columns         terms of its products
+        rows           rows            1               terms
+        unfused        blocks          halvings        1
         sort           entries         1               1
         transpose      the side y      the side x      the side z (see `TransposeAxes`)
     """
@@ -86,12 +91,13 @@ class Choice(NamedTuple):
     generic: bool = False  # whether it launches generic kernels, and not ones compiled for the step
     # Whether a convolution's image is transposed first. The rest is for that copy.
     channels_last: bool = False
+    parts: tuple["Choice", ...] = ()  # where a fused step's parts run separately, the choice for each
 
     def __str__(self) -> str:
         """Return the `tile` column of `einsum plan` and `einsum profile`, which users' scripts read."""
         tile = self.tile
         sides = [getattr(tile, side) for side in _SHOWN_SIDES.get(self.kernel, "mnk")]
-        notes = ["x".join(map(str, sides))]
+        notes = [plural(tile.m, "block") if self.parts else "x".join(map(str, sides))]
         if self.kernel in ("planes", "tma", "lanes", "warps", "blend"):
             notes.append(self.kernel)
         elif self.method not in ("", "native"):

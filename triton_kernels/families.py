@@ -61,6 +61,14 @@ def _has_no_tensor_cores(step: Contraction) -> bool:
     return step.expr is not None or (is_integral(step.compute) and len(step.operands) > 1)
 
 
+def _is_fused(step: Contraction) -> bool:
+    return bool(step.parts)
+
+
+def _is_chain_of_products(step: Contraction) -> bool:
+    return bool(step.parts) and not any(x.expr for x in step.parts)
+
+
 _MATMUL_KERNELS = ("matmul", "planes", "tma", "lanes", "warps", "blend")
 FAMILIES = (
     # The first specialised family that has a choice gets the step. The last that takes it is the fallback,
@@ -76,10 +84,14 @@ FAMILIES = (
     KernelFamily("scatter", "scatter.family", ("scatter",), lambda step: step.action == "scatter"),
     KernelFamily("sort", "scatter.sort", ("sort",), lambda step: step.action == "sort"),
     KernelFamily("cumsum", "cumsum.family", ("cumsum",), lambda step: step.action.endswith("cumsum")),
+    KernelFamily("rows", "rows.family", ("rows",), _is_fused, is_tuned_against_fallback=True),
+    KernelFamily("fused", "fused.family", ("fused",), _is_fused, is_tuned_against_fallback=True),
+    KernelFamily("unfused", "unfused.family", ("unfused",), _is_fused),
     # The generic families compete by their estimates. None takes an expression, which must be compiled in.
     KernelFamily("transpose", "base.copy", ("transpose",), _is_sum_of_products, is_generic=True),
     KernelFamily("multiply_sum", "base.sum", ("multiply_sum",), _is_sum_of_products, is_generic=True),
     KernelFamily("matmul", "base.product", ("matmul", "planes"), _is_sum_of_products, is_generic=True),
+    KernelFamily("unfused", "unfused.generic", ("unfused",), _is_chain_of_products, is_generic=True),
 )
 
 

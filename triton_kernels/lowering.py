@@ -55,11 +55,16 @@ def generic_choice(
 ) -> Choice | None:
     """Return the best generic choice, or None if there is none or the step is worth specialising."""
     context = LoweringContext(contraction, gpu, options, scratch, tuning=False)
-    found = [] if runs == inf else by_time(timed_in(_generic_verdicts(context)))
+    found = [] if runs == inf else generic_choices(context)
     if not found:
         return None
     seconds, choice = found[0]
     return None if pays_for_compile(_saved_seconds(contraction, gpu, seconds), runs) else choice
+
+
+def generic_choices(context: LoweringContext) -> list[Timed]:
+    """Return the generic choices, the fastest first."""
+    return by_time(timed_in(_generic_verdicts(context)))
 
 
 def pays_for_compile(saved_seconds: float, runs: float) -> bool:

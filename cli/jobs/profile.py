@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ... import __version__
-from ...planner.errors import EinsumError
+from ...planner.errors import EinsumError, OutOfRange
 from ...planner.ir.build import RESULT
 from ...planner.ir.network import Network, Operand
 from ...planner.language.equation import in_letters
@@ -125,7 +125,15 @@ class Bench(NamedTuple):
     def _program_accuracy_and_peers(self, job: Job, profiled: Profiled) -> dict[str, Any]:
         compiled, reference = job.program.compiled, reference_of(job, 1, Noise())
         for output, requirement in (x for x in job.graph.guards if x[1].is_position):
-            requirement.check(profiled.results[output].item())
+            try:
+                requirement.check(profiled.results[output].item())
+            except OutOfRange as error:
+                is_random = any(isinstance(x, Sample) for x in job.program.arrays.values())
+                raise (
+                    OutOfRange(f"{error}; a bare shape is random, so give positions as a file")
+                    if is_random
+                    else error
+                ) from None
 
         def opened(name: str) -> Peer:
             inputs: dict[str, Any] = dict(job.program.numbers)

@@ -164,11 +164,16 @@ def _input_for_each_name(request: Request, program: ProgramSource, inputs: Input
             chosen[name] = ""
             continue
         if name not in offers:
-            raise unknown_name(tensor, [*named, *offers, *program.assigned], f"give it as {name}=FILE")
+            is_updated = any(x.target is tensor and tensor.subscripts for x in program.statements)
+            raise unknown_name(
+                tensor, [*named, *offers, *program.assigned], f"give it as {name}=FILE", is_updated
+            )
         if len(offers[name]) > 1:
             first, second, *_ = offers[name]
             raise tensor.place.error(f"{name} is both {first} and {second}; choose one, as in {name}={first}")
         chosen[name] = offers[name][0]
+    for warning in program.warnings:
+        note(warning)
     if unread := [name for name in named if name not in program.inputs]:
         note(f"the outputs do not need the input {shorten(', '.join(unread))}")
     return chosen

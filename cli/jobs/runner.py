@@ -310,7 +310,8 @@ def _announce(plan: GraphPlan, engine: Engine, verbose: bool) -> None:
 
 def _like(plan: GraphPlan, options: Options) -> Options:
     """Return the options for the same job in another dtype, which keep its plan's limit and path."""
-    path = plan.only.path if len(plan.parts) == 1 and len(plan.graph.outputs) == 1 else options.path
+    is_one_einsum = len(plan.parts) == 1 and len(plan.graph.outputs) == 1 and not plan.fusions
+    path = plan.only.path if is_one_einsum else options.path
     return options._replace(saved_plan=None, memory_limit=plan.memory_limit, path=path)
 
 

@@ -12,6 +12,11 @@ COMBINERS = {"sum": "add", "max": "maximum", "min": "minimum", "logsumexp": "log
 REDUCTIONS = tuple(COMBINERS)
 
 
+def identity_of(reduction: str, dtype: str) -> float:
+    """Return the result of reducing no terms."""
+    return 0 if reduction == "sum" else bounds(dtype)[reduction == "min"]
+
+
 class ScalarOp(NamedTuple):
     """One node of a scalar expression: a function of earlier nodes, or one of these built-in ops.
 
@@ -20,6 +25,7 @@ class ScalarOp(NamedTuple):
     index   the value of one of the network's `counters`
     number  a constant
     cast    its argument in the op's dtype; a cast to a real dtype keeps the real part
+    rounded its argument, rounded to the half type in `text`. Only fusion makes it, so it has no derivative
     """
 
     function: str  # one of those, or a key of FUNCTIONS
@@ -60,10 +66,7 @@ class ScalarExpr(NamedTuple):
     @property
     def identity(self) -> complex:
         """The result of reducing no terms."""
-        if self.reduction == "sum":
-            return 0
-        lowest, highest = bounds(self.dtype)
-        return highest if self.reduction == "min" else lowest
+        return identity_of(self.reduction, self.dtype)
 
     def spell(self, operands: Sequence[str], counters: Sequence[str] = (), most: int = 200) -> str:
         """Return it roughly as a program would write it, with each part cut to `most` characters."""
@@ -81,6 +84,8 @@ class ScalarExpr(NamedTuple):
                 text = signs[op.function].join(inner)
             elif op.function == "cast":
                 text = inner[0]
+            elif op.function == "rounded":
+                text = f"{op.text}({inner[0]})"
             elif op.function == "read":
                 text = operands[op.operand] or "[]"
             elif op.function == "gather":
@@ -134,6 +139,10 @@ class ExprBuilder:
         return (
             position if self.ops[position].dtype == dtype else self.add(ScalarOp("cast", dtype, (position,)))
         )
+
+    def rounded(self, position: int, half: str) -> int:
+        """Add the rounding that storing a value in a half type would make."""
+        return self.add(ScalarOp("rounded", accumulator(half), (position,), text=half))
 
     def apply(self, function: str, dtype: str, *arguments: int) -> int:
         """Add a function of earlier ops. They are cast to `dtype`, except the condition of a `where`."""

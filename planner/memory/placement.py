@@ -13,6 +13,7 @@ from typing import NamedTuple
 from ..ir.graph import Graph, Node
 from ..ir.network import Operand, labels_of
 from ..ir.ops import MapReduce
+from ..ir.region import Region
 
 # The share of a memory limit that kept values may take. The nodes are sliced to the rest. Not measured.
 KEPT_SHARE = 0.5
@@ -30,7 +31,7 @@ class LiveRange(NamedTuple):
 
 
 def keep_on_device(nodes: Sequence[Node], graph: Graph, limit: int | None) -> list[LiveRange]:
-    """Return the values that several of these nodes use, and that stay on the device meanwhile."""
+    """Return the values that several of these nodes or blocks use, and that stay on the device meanwhile."""
     inputs = dict(graph.inputs)
     first: dict[str, int] = {}
     last: dict[str, int] = {}
@@ -39,10 +40,12 @@ def keep_on_device(nodes: Sequence[Node], graph: Graph, limit: int | None) -> li
             first.setdefault(name, number)
             last[name] = number
     arrays = {**inputs, **{x.name: x.op.result for x in nodes}}
+    # A region reads an operand again for each block that lacks one of its labels.
+    reread = {name for x in nodes if isinstance(x.op, Region) and not x.op.is_one_step for name in x.reads}
     ranges = [
         LiveRange(first[x], last[x], x, arrays[x].bytes)
         for x in first
-        if first[x] < last[x] and x not in graph.outputs
+        if (first[x] < last[x] or x in reread) and x not in graph.outputs
     ]
 
     budget = _budget(limit, _SCALED_SHARE if nodes[0].op.is_scaled else KEPT_SHARE)

@@ -26,19 +26,20 @@ _LARGEST_TENSORS = 2  # each halving tries the labels of this many tensors
 # Added to the logarithm of a halving's slowdown, so that among free halvings the one that frees most wins.
 # A block of the output is finished when it is written, but a summed slice must be added up.
 _OUTPUT_HANDICAP, _SUMMED_HANDICAP = 0.01, 0.02
+_BLOCKS_PRICE = 1.5  # small blocks may multiply the time of a region by this at most
 _SPREAD_PRICE = 2  # sharing among workers may multiply a stage's total time by this at most
 
 # One plan serves every device, so arithmetic is priced at the geometric mean of a GPU's and a CPU's.
-_SLOWDOWN = 30
+SLOWDOWN = 30
 STEP_SECONDS = 3e-5  # for Python to start a step
 _TASK_SECONDS = 1e-3  # less than this is not worth sending to a worker
-_FILE_BYTES_PER_SECOND = 2e9  # about a solid-state disk's
+FILE_BYTES_PER_SECOND = 2e9  # about a solid-state disk's
 _FILE_CALL_SECONDS = 4e-6  # for one read or write, however short
 
 
 def estimate_seconds(stage: Stage, target: Target) -> float:
     """Estimate a stage's time, with its reads and writes. The figure ranks choices and predicts nothing."""
-    seconds = steps_seconds(stage, _streaming(target))
+    seconds = steps_seconds(stage, streaming(target))
     for node in stage.used_inputs:
         seconds += stage.runs(node) * _file_seconds(stage, node, stage.steps.inputs[node].stored.memory_order)
     c_order = range(len(stage.network.output))
@@ -51,6 +52,10 @@ def steps_seconds(stage: Stage, target: Target) -> float:
     dtype = priced_as(stage.network, stage.network.dtype)
     seconds = 0.0
     for step in stage.steps.body:
+        if step.parts or step.member:
+            contraction = stage.contraction(step, stage.extents, {})
+            seconds += stage.runs(step.output) * target.contraction_seconds(contraction)
+            continue
         batch, m, n, k = map(capped_float, stage.matrix_sizes(step))
         traffic = capped_float(sum([sizes[node] for node in (*step.reads, step.output)]))
         seconds += stage.runs(step.output) * target.step_seconds(batch, m, n, k, dtype, traffic)
@@ -58,9 +63,9 @@ def steps_seconds(stage: Stage, target: Target) -> float:
 
 
 @cache
-def _streaming(target: Target) -> Target:
+def streaming(target: Target) -> Target:
     """Return the rates by which slices are priced."""
-    return target.slowed(_SLOWDOWN, launch_seconds=STEP_SECONDS)
+    return target.slowed(SLOWDOWN, launch_seconds=STEP_SECONDS)
 
 
 def _file_seconds(stage: Stage, node: int, order: Sequence[int]) -> float:
@@ -71,7 +76,7 @@ def _file_seconds(stage: Stage, node: int, order: Sequence[int]) -> float:
     block, whole = (stage.stored_shape(node, x) for x in (stage.extents, stage.network.extents))
     fastest_sliced = max((i for i, axis in enumerate(order) if block[axis] < whole[axis]), default=0)
     calls = prod([block[axis] for axis in order[:fastest_sliced]])
-    return capped_float(stage.sizes[node]) / _FILE_BYTES_PER_SECOND + capped_float(calls) * _FILE_CALL_SECONDS
+    return capped_float(stage.sizes[node]) / FILE_BYTES_PER_SECOND + capped_float(calls) * _FILE_CALL_SECONDS
 
 
 def is_overhead(slices: int, peak_bytes: int) -> bool:
@@ -83,6 +88,13 @@ def _log_bulk(stage: Stage) -> float:
     """Return `log(sum(size**2))`, a smooth peak that also falls when one of several equal tensors shrinks."""
     nodes = [*stage.used_inputs, *(step.output for step in stage.steps.body if step.addend is None)]
     return log(sum([stage.sizes[node] ** 2 for node in nodes]) + 1)
+
+
+def _inner_bytes(stage: Stage) -> int:
+    """Return the bytes of the largest tensor that one step of the body makes and another reads."""
+    return max(
+        [stage.sizes[x.output] for x in stage.steps.body if x.output != stage.steps.accumulator], default=0
+    )
 
 
 class Slicer:
@@ -131,6 +143,22 @@ class Slicer:
             least = min(least, stage, key=lambda x: x.peak_bytes)
         return tight or least
 
+    def in_blocks(self, inner_bytes: int) -> dict[int, int]:
+        """Return the chunks with which the values inside a region take about so many bytes.
+
+        Halving stops early where it would do much work again, or leave products too thin to be fast.
+        """
+        target, stage = streaming(self.tree.problem.target), self.stage({})
+        allowed = _BLOCKS_PRICE * steps_seconds(stage, target)
+        while (size := _inner_bytes(stage)) > inner_bytes and 2 * prod(stage.counts) <= MAX_SLICES:
+            labels = self.network.sliceable([x for x, extent in enumerate(stage.extents) if extent > 1])
+            halves = [self._with_chunk(stage, x, ceil_div(stage.extents[x], 2)) for x in labels]
+            timed = [(steps_seconds(x, target), i) for i, x in enumerate(halves) if _inner_bytes(x) < size]
+            if not timed or min(timed)[0] > allowed:
+                break
+            stage = halves[min(timed)[1]]
+        return dict(stage.slices)
+
     def spread(self, stage: Stage, slices: int, limit: int | None) -> Stage:
         """Slice further, to about `slices` for workers to share, while that adds less work than it shares."""
         seconds = self.seconds(stage)
@@ -157,7 +185,7 @@ class Slicer:
             largest = heapq.nlargest(_LARGEST_TENSORS, used, key=stage.sizes.__getitem__)
             axes = tuple(label for node in largest for label in stage.steps.nodes[node].axes)
             labels = self.network.sliceable([x for x in labels_of(axes) if stage.extents[x] > 1])
-            if not labels and self.network.lookups:  # a smaller slice of another label may reach less of them
+            if not (labels or self.network.has_path):  # those may be whole, and the other tensors shrink
                 others = labels_of(tuple(x for node in stage.steps.nodes for x in node.axes))
                 labels = self.network.sliceable([x for x in others if stage.extents[x] > 1])
             if not labels or 2 * count > MAX_SLICES:

@@ -11,8 +11,9 @@ from ..ir.network import Lookup, Network, labels_of
 from ..ir.ops import ScaledContract
 from ..ir.window import Window
 from ..rounding import ceil_div
-from ..steps.contraction import ALIGNMENT, Contraction, Strided, dense_strides
-from ..steps.step import StageStep, StageSteps
+from ..steps.contraction import ABSENT, ALIGNMENT, KEPT, SUMMED, Contraction, Part, Strided, dense_strides
+from ..steps.parts import least_scratch
+from ..steps.step import StageStep, StageSteps, StageTensor
 
 Box = tuple[range, ...]  # a block of an array: a range for each axis
 
@@ -136,7 +137,9 @@ class Stage:
             depth[label] = max(depth.get(x, 0) for x in (follows.variables if follows else ()))
         depths = [max([depth.get(label, 0) for label in node.axes], default=0) for node in self.steps.nodes]
         for step in self.steps.body:
-            depths[step.output] = max([depths[node] for node in step.operands], default=0)
+            # A region's member may also broadcast its result along a label.
+            nodes = (*step.operands, step.output) if step.member else step.operands
+            depths[step.output] = max([depths[node] for node in nodes], default=0)
         depths[self.steps.accumulator] = len(self.slices)
         return depths
 
@@ -163,7 +166,15 @@ class Stage:
     @cached_property
     def used_inputs(self) -> list[int]:
         """The inputs that a step reads. An empty network reads none of its operands."""
-        return sorted(node for step in self.order for node in step.reads if node < len(self.steps.inputs))
+        return sorted({node for step in self.order for node in step.reads if node < len(self.steps.inputs)})
+
+    @cached_property
+    def last_reads(self) -> list[tuple[int, ...]]:
+        """For each step of `order`, the nodes that no later step reads."""
+        last = {node: i for i, step in enumerate(self.order) for node in step.reads}
+        return [
+            tuple([x for x in dict.fromkeys(step.reads) if last[x] == i]) for i, step in enumerate(self.order)
+        ]
 
     @cached_property
     def reused(self) -> set[int]:
@@ -208,8 +219,10 @@ class Stage:
 
     def work_bytes(self, step: StageStep) -> int:
         """Return the scratch that a step cannot do without, in a full slice. `live_bytes` includes it."""
-        operands = len(step.operands) - len(self.steps.counters)
-        return self.network.work_bytes(self.extents, operands) if step.lookups else 0
+        if step.parts:
+            return least_scratch(self.contraction(step, self.extents, {}))
+        op = step.member or self.network
+        return op.work_bytes(self.extents, len(step.operands) - len(op.counters)) if step.lookups else 0
 
     @cached_property
     def sizes(self) -> list[int]:
@@ -228,22 +241,27 @@ class Stage:
         if self.blocks > 1:
             live += sizes[self.steps.result]
         during = []
-        for step in self.order:
+        for step, dying in zip(self.order, self.last_reads):
             if step.output not in alive:
                 alive.add(step.output)
                 live += sizes[step.output]
             during.append(live + (self._copied_bytes(step) if self._has_trailers else self.work_bytes(step)))
-            live -= sum(sizes[node] for node in step.reads if node not in never_freed)
+            live -= sum(sizes[node] for node in dying if node not in never_freed)
         return during
 
     @property
     def peak_bytes(self) -> int:
         return max(self.live_bytes)
 
+    def operands_of(self, step: StageStep) -> Sequence[StageTensor]:
+        """Return a step's operands, with the labels by which it reads them."""
+        return step.seen or [self.steps.nodes[node] for node in step.operands]
+
     def labels(self, step: StageStep) -> tuple[int, ...]:
         """Return the labels that a step loops over, kept or summed."""
-        nodes = self.steps.nodes
-        axes = (label for node in (*step.operands, step.output) for label in nodes[node].axes)
+        if step.parts:
+            return labels_of(tuple([label for part in step.parts for label in self.labels(part)]))
+        axes = (label for x in (*self.operands_of(step), self.steps.nodes[step.output]) for label in x.axes)
         return labels_of(tuple([label for label in axes if label not in step.lookups]))
 
     def matrix_sizes(self, step: StageStep) -> tuple[int, int, int, int]:
@@ -308,7 +326,7 @@ class Stage:
 
     def _compute_dtype(self, step: StageStep) -> str:
         """Return the real type to which a step casts its operands before it multiplies them."""
-        nodes, dtype = self.steps.nodes, self.network.dtype
+        nodes, dtype = self.steps.nodes, (step.member or self.network).dtype
         if step.addend == step.output:  # an accumulator of many slices may be wider than the result
             return real(nodes[step.output].dtype)
         in_halves = dtype in HALF_TYPES and not self.network.is_scaled
@@ -324,21 +342,23 @@ class Stage:
 
     def contraction(self, step: StageStep, extents: Sequence[int], layouts: dict[int, Layout]) -> Contraction:
         """Return a step as extents and strides. Nodes that `layouts` lacks are dense."""
-        nodes, compute = self.steps.nodes, self._compute_dtype(step)
+        nodes, compute = self.steps.nodes, self._compute_dtype((step.parts or (step,))[-1])
         if not step.operands:
             whole = Strided(nodes[step.output].dtype, (1,))
             count = prod(self.shape(step.output, extents))
             return Contraction((count,), (), whole, compute, expr=step.expr).merged()
         labels = self.labels(step)
 
-        def strided(node: int) -> Strided:
+        takes_complex = step.expr or step.parts or is_complex((step.member or self.network).dtype)
+
+        def strided(node: int, seen: StageTensor | None = None) -> Strided:
             layout = layouts.get(node) or self.dense(node, extents)
-            axes, dtype, conjugate = nodes[node]
+            axes, dtype, conjugate = seen or nodes[node]
             own, alignment = layout.strides, layout.alignment
             if node in self.windows:
                 own = tuple(self.windows[node].strides(own, len(axes)))
                 alignment = gcd(alignment, self.offset(node, extents, layouts))
-            if is_complex(dtype) and not (step.expr or is_complex(self.network.dtype)):  # the real part
+            if is_complex(dtype) and not takes_complex:  # the real part
                 dtype, own, conjugate = real(dtype), tuple(2 * x for x in own), False
             strides, lookups = dict.fromkeys(labels, 0), []
             for label, stride in zip(axes, own):
@@ -350,10 +370,18 @@ class Stage:
 
         return Contraction(
             tuple(extents[label] for label in labels),
-            tuple(map(strided, step.operands)),
+            tuple(map(strided, step.operands, self.operands_of(step))),
             strided(step.output),
             compute,
             None if step.addend is None else strided(step.addend),
             step.expr,
             "" if self.network.is_scaled else step.action,
+            tuple([self._part(step, x, labels) for x in step.parts]),
         ).merged()
+
+    def _part(self, step: StageStep, part: StageStep, labels: Sequence[int]) -> Part:
+        numbers = [*step.operands, *(x.output for x in step.parts)]
+        result, own = self.steps.nodes[part.output], self.labels(part)
+        roles = "".join([KEPT if x in result.axes else SUMMED if x in own else ABSENT for x in labels])
+        dtypes = result.dtype, self._compute_dtype(part), (part.member or self.network).dtype
+        return Part(tuple(map(numbers.index, part.operands)), roles, *dtypes, part.expr)

@@ -86,8 +86,7 @@ def _guard_range(builder: FormulaBuilder, item: Read | Formula, dtype: str, plac
         fault = reduce(lambda a, b: builder.apply("bitwise_or", [a, b], place), faults)
         assert not isinstance(fault, Number)
         message = (
-            f"{place}: a value does not fit {dtype}; "
-            "clip it with minimum and maximum, or cast to a wider type"
+            f"{place}: a value does not fit {dtype}; clip it, replace its NaNs first, or cast to a wider type"
         )
         builder.require(
             BoundOp.of(reads_of(fault), (), "float64", expr_of(fault, "bool", "max")), Requirement(message)

@@ -63,6 +63,10 @@ def _refuse_loose(whole: Expression, part: Expression, kept: Collection[str]) ->
         return
     within = [part] if part is not whole else [x for x in whole.parts if set(x.free) & set(loose)]
     outside, inside = (shorten(spell(whole, summed, loose), _SHOWN) for summed in ([whole], within))
+    if isinstance(part, Along) and part.index in loose:  # which a sum inside it would remove
+        raise part.place.error(
+            f"it is unclear where {part.index} should be summed; keep it on the left, or write {outside}"
+        )
     raise part.place.error(
         f"it is unclear where {' and '.join(loose)} should be summed; write {outside} or {inside}"
     )

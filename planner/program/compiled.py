@@ -117,7 +117,10 @@ class CompiledProgram:
         self.stored_numbers = {name for name, x in inputs.items() if isinstance(x, StoredNumber)}
         self.body_iterations = program.repeat if program.until else program.repeat - 1  # at most
         self._repeats = program.repeat > 1
-        self.guarded = guarded_dtypes(dtypes)
+        # A cast to uint64 asks for all of its range, as an input of that dtype does.
+        self.guarded = guarded_dtypes(
+            [*dtypes, *(x.function for x in program.calls if x.function == "uint64")]
+        )
         self._values = ValueTable(self.guarded)
         self._values.saved_paths, self.product_paths = saved_paths, self._values.paths
         self.inputs = inputs

@@ -86,7 +86,7 @@ class StatementLowering:
             old = self._variables[target.name]
             assert isinstance(old, Variable)
             item = self._item(expression, target.free)
-            variable = updated(self._builder, old, self._access(target, old), function, item, target)
+            variable = updated(self._builder, old, self._written(target, old), function, item, target)
         else:
             found = self._whole_target()
             if isinstance(found, Number):
@@ -139,6 +139,15 @@ class StatementLowering:
 
     def _access(self, tensor: Tensor, variable: Variable) -> Access:
         return access_of(self._builder, self._space, tensor, variable.shape, lambda x: self._item(x, x.free))
+
+    def _written(self, target: Tensor, variable: Variable) -> Access:
+        """Return what a target reaches. Each index on an axis of size 1 still takes all of its values."""
+        access = self._access(target, variable)
+        return (
+            access
+            if access.positions
+            else access._replace(sizes=access.sizes | self._space.lengths(target.free))
+        )
 
     def _read(self, tensor: Tensor) -> Read | Number:
         found = self._variables[tensor.name]

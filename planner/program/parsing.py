@@ -269,7 +269,10 @@ class _Parser:
                 parts, divides = self._chain(node, ast.Mult, ast.Div)
                 return _product(place, list(map(inner, parts)), divides)
             case ast.BinOp(left, operator, right) if type(operator) in _OPERATORS:
-                return FunctionCall(place, _OPERATORS[type(operator)], (inner(left), inner(right)))
+                call = FunctionCall(place, _OPERATORS[type(operator)], (inner(left), inner(right)))
+                # A subscript such as `i + 2 ** n`, with a loop's counter, is a plain shift.
+                folded = affine_form(call, {}) if self._in_brackets else None
+                return Literal(place, folded.offset) if folded and not folded.steps else call
             case ast.Compare(left, [comparison], [right]) if type(comparison) in _COMPARISONS:
                 sides, kind = (inner(left), inner(right)), _COMPARISONS[type(comparison)]
                 return FunctionCall(place, _TESTS[kind], sides[::-1] if kind in ("gt", "ge") else sides)

@@ -1,6 +1,6 @@
 """Plans each phase of a program, within the memory that the values between phases leave."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Generic, NamedTuple, TypeVar
 
@@ -8,6 +8,7 @@ from ..einsum_plan import TooLarge
 from ..ir.graph import Graph
 from ..memory.placement import keep_between_graphs
 from ..options import Options
+from ..plan import GraphPlan
 from .compiled import CompiledProgram, Phase
 
 T = TypeVar("T")
@@ -41,6 +42,32 @@ def plan_phases(
         with suppress(TooLarge):
             return PhasePlans(_plans(compiled, rest, plan), on_device)
     return PhasePlans(_plans(compiled, options, plan), {})
+
+
+def disk_bytes(
+    compiled: CompiledProgram, plan_of: Callable[[Phase], GraphPlan], on_device: Collection[str]
+) -> int:
+    """Return the most bytes of temporary files that a program has at once.
+
+    A value between two phases lies in a file unless it is `on_device`. An iteration writes its new files before
+    it removes the last one's.
+    """
+    files: dict[str, int] = {}
+    most = 0
+    for phase in (
+        *filter(None, [compiled.setup]),
+        *compiled.bodies,
+        *compiled.bodies[: compiled.body_iterations - 1],
+    ):
+        made = phase.results(phase.graph.arrays())
+        new = {
+            name: x.bytes
+            for name, x in made.items()
+            if name not in on_device and name not in compiled.program.tested
+        }
+        most = max(most, sum(files.values()) + sum(new.values()) + plan_of(phase).disk_bytes)
+        files |= new
+    return max(most, sum(files.values()) + max(plan_of(x).disk_bytes for x in compiled.final_phases))
 
 
 def _plans(compiled: CompiledProgram, options: Options, plan: Callable[[Graph, Options], T]) -> dict[int, T]:

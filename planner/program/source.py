@@ -11,11 +11,13 @@ from ..text import shorten
 from .checks import require_clear_sums, require_clear_target
 from .syntax import (
     CONSTANTS,
+    LARGEST_WHOLE,
     Along,
     Condition,
     Expression,
     FunctionCall,
     Index,
+    Reduction,
     Size,
     Statement,
     Tensor,
@@ -55,6 +57,7 @@ class ProgramSource(NamedTuple):
     sizes: Mapping[str, int]  # of the indices that the user has named
     # The variables that subscripts are computed from. No option casts their integers.
     positional: frozenset[str]
+    assigned_scalars: tuple[str, ...]  # those of `assigned` that some statement gives no subscripts
 
     @property
     def constants(self) -> dict[str, float]:
@@ -82,6 +85,26 @@ class ProgramSource(NamedTuple):
             or getattr(x, "function", "") in ("mean", "prod", "argmax", "argmin", "zeros_like")
             for x in nodes
         )
+
+    @property
+    def warnings(self) -> list[str]:
+        """A line for each index that has the name of a scalar, which it was probably meant to be."""
+        scalars = {
+            x.name for each in self.statements for x in (each.target, *each.tensors) if not x.subscripts
+        }
+        scalars |= set(self.assigned_scalars)
+        found: dict[str, str] = {}
+        for statement in self.statements if scalars else ():
+            reduced = {i for x in statement.value.walk() if isinstance(x, Reduction) for i in x.indices}
+            for x in statement.value.walk():
+                if (
+                    isinstance(x, Index)
+                    and x.is_bare
+                    and x.name in scalars - reduced.union(statement.target.free)
+                ):
+                    line = f"{x.place}: {x.name} is an index here, and is summed; the scalar is {x.name}[()]"
+                    found.setdefault(x.name, line)
+        return list(found.values())
 
     @property
     def tested(self) -> tuple[str, ...]:
@@ -120,12 +143,22 @@ def program_of(
     carried = tuple(x for x in inputs if x in assigned) if repeat > 1 else ()
     if not carried:  # every iteration would give the same
         repeat = 1
+    scalars = tuple(x.target.name for x in statements if not x.target.subscripts)
     return ProgramSource(
-        tuple(kept), outputs, inputs, carried, repeat, until, tuple(assigned), sizes, _positional(kept)
+        tuple(kept),
+        outputs,
+        inputs,
+        carried,
+        repeat,
+        until,
+        tuple(assigned),
+        sizes,
+        _positional(kept),
+        scalars,
     )
 
 
-def unknown_name(tensor: Tensor, known: Sequence[str], advice: str) -> EinsumError:
+def unknown_name(tensor: Tensor, known: Sequence[str], advice: str, is_updated: bool = False) -> EinsumError:
     """Return the error for an input that was not given. `known` are the names that were."""
     from difflib import get_close_matches
 
@@ -134,6 +167,8 @@ def unknown_name(tensor: Tensor, known: Sequence[str], advice: str) -> EinsumErr
         advice = f"the value of an index is index({tensor.name})"
     elif close:
         advice = f"did you mean {_as_written(close[0])}?"
+    elif is_updated:
+        advice += f", or start it from zeros, as in {tensor.name}[v] = 0 with --size v=8"
     return tensor.place.error(
         f"unknown name {shorten(tensor.name)}: no input or earlier statement gives it; {advice}"
     )
@@ -165,6 +200,9 @@ def _positional(statements: Sequence[Statement]) -> frozenset[str]:
 
 
 def _check_each(statements: Sequence[Statement], sizes: Mapping[str, int]) -> None:
+    for index, size in sizes.items():
+        if size >= LARGEST_WHOLE // 2:
+            raise EinsumError(f"the size of {shorten(index)!r} must be below 2**63")
     if sizes:
         nodes = (x for each in statements for side in (each.target, each.value) for x in side.walk())
         for index in sorted(sizes.keys() - {x.name for x in nodes if isinstance(x, Index | Size)}):

@@ -164,7 +164,8 @@ def index_space(
     for index, node in used.items():
         if index not in ranges:
             raise node.place.error(
-                f"nothing tells the size of the index {index}; give it, as in --size {index}=8"
+                f"nothing tells the size of the index {index}; give it, as in --size {index}=8, "
+                f"or for a scalar of that name write {index}[()]"
             )
     for part in nodes:
         if (

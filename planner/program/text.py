@@ -27,6 +27,10 @@ _MISTAKES = (
         "{0} is a keyword of Python, and so no index; rename it, as in {0}_",
     ),
     (
+        re.compile(rf"\w\.({_KEYWORD})\b"),
+        "{0} is a keyword of Python, and so no part of a name; write {0}_, and bind that name to FILE:MEMBER",
+    ),
+    (
         re.compile(rf"(?<!\w)({_KEYWORD})(?=\[|\s*[-+]?=(?!=))"),
         "{0} is a keyword of Python, and so no name; rename it, as in {0}_, and give an input as {0}_=FILE",
     ),

@@ -4,12 +4,18 @@ from collections.abc import Sequence
 
 from ..dtypes import accumulator, is_complex, is_integral
 from ..ir.expr import ScalarExpr, Semiring, infinity_of, product_expr
-from ..ir.graph import Epilogue
+from ..ir.graph import NO_EPILOGUE, Epilogue
 from ..ir.network import Network, labels_of
 from ..ir.ops import Contract, LargestExponent, Mantissa, MapReduce
+from ..ir.region import Region
+from ..memory.stage import Stage
 from ..search.tree import Tree
 from .fuse import fuse
-from .step import Draft, StageStep, StageSteps, StageTensor, lay_out
+from .step import Draft, StageStep, StageSteps, StageTensor, fused, lay_out
+
+# Neither is measured.
+_LEAST_CHAINED_ELEMENTS = 1 << 23  # a smaller product stays in a GPU's cache, so little is saved
+_CHAIN_MARGIN = 1.2  # a near tie goes to the plain products, whose tiles are chosen from measurements
 
 
 def build_steps(
@@ -26,20 +32,22 @@ def build_steps(
     draft = Draft(network, epilogue, tree.problem.target)
     if network.is_scaled:
         return _scaled_steps(draft, tree, accumulator_dtype)
-    root = _contract(draft, tree, read)
     result = StageTensor(network.output, network.result.dtype)
-    needs_epilogue = _needs_epilogue(draft, root)
-
-    # Checkpoints store an accumulator with its axes in this order, so it must never change.
-    accumulator_axes = tuple(label for label in labels_of(network.output) if label in draft.labels[root])
-    if needs_epilogue or accumulator_dtype:
-        lay_out(draft, root, StageTensor(accumulator_axes, accumulator(draft.nodes[root].dtype)))
+    if isinstance(network, Region):
+        body = _steps_of_members(draft, network, is_accumulated=bool(accumulator_dtype))
+        root, needs_epilogue, accumulator_axes = body[-1].output, False, labels_of(network.output)
     else:
-        lay_out(draft, root, result)
-    own = (network.action, network.looked_up) if not network.is_empty else ("", ())
-    body = [
-        StageStep(tuple(x), node, None, _expr(draft, node), *own) for node, x in draft.operands_of.items()
-    ]
+        root = _contract(draft, tree, read)
+        needs_epilogue = _needs_epilogue(draft, root)
+        # Checkpoints store an accumulator with its axes in this order, so it must never change.
+        accumulator_axes = tuple(label for label in labels_of(network.output) if label in draft.labels[root])
+        wide = StageTensor(accumulator_axes, accumulator(draft.nodes[root].dtype))
+        lay_out(draft, root, wide if needs_epilogue or accumulator_dtype else result)
+        own = (network.action, network.looked_up) if not network.is_empty else ("", ())
+        body = [
+            StageStep(tuple(x), node, None, _expr(draft, node), *own) for node, x in draft.operands_of.items()
+        ]
+        body = _with_chains(draft, body)
 
     prologue, accumulated = [], root
     if accumulator_dtype:
@@ -60,6 +68,75 @@ def build_steps(
     return StageSteps(
         inputs, nodes, tuple(prologue), tuple(body), tuple(epilogue_steps), accumulated, last, counters
     )
+
+
+def _steps_of_members(draft: Draft, region: Region, is_accumulated: bool) -> list[StageStep]:
+    """Return the steps of each member in turn, or the one step that they are fused into."""
+    made, counters = list(range(len(region.operands))), dict(zip(region.counters, draft.counters))
+    body: list[StageStep] = []
+    for member in region.members:
+        op = region.op_of(member)
+        if is_accumulated and member is region.members[-1]:
+            op = _unrounded(op)
+        tree = Tree.of(op, member.pairs, draft.target)
+        own = build_steps(op, tree, NO_EPILOGUE)
+        nodes = {i: made[x] for i, x in enumerate(member.reads)}
+        nodes |= {node: counters[label] for node, label in zip(own.counters, op.counters)}
+        body += [_moved(x, op, own, nodes, draft) for x in (*own.body, *own.epilogue)]
+        made.append(nodes[own.result])
+    return [fused(body, draft.counters)] if region.is_one_step else body
+
+
+def _unrounded(op: Network) -> Network:
+    """Return an op that leaves its result in the dtype that it accumulates in."""
+    if isinstance(op, Region):
+        *inner, last = op.members
+        op = op.replace(members=(*inner, last._replace(op=_unrounded(last.op))))
+    return op.replace(wide=True, out_dtype="")
+
+
+def _moved(step: StageStep, op: Network, own: StageSteps, nodes: dict[int, int], draft: Draft) -> StageStep:
+    """Return a member's step on the region's nodes. `nodes` maps the member's to those, and grows."""
+    parts = tuple([_moved(x, op, own, nodes, draft) for x in step.parts])
+    if step.output not in nodes:
+        nodes[step.output] = draft.add_node(own.nodes[step.output])
+    return step._replace(
+        operands=tuple([nodes[x] for x in step.operands]),
+        output=nodes[step.output],
+        parts=parts,
+        member=step.member or op,
+        seen=step.seen or tuple([own.nodes[x] for x in step.operands]),
+    )
+
+
+def _with_chains(draft: Draft, body: list[StageStep]) -> list[StageStep]:
+    """Fuse each large product with the product that reads it, where one kernel is faster than the two."""
+    network, makers = draft.network, {x.output: x for x in body}
+    if not network.is_ordinary or is_complex(network.dtype) or is_integral(network.dtype):
+        return body
+    sizes = {x: draft.size(draft.labels[x]) for x in makers}
+    for reader in body if max(sizes.values()) >= _LEAST_CHAINED_ELEMENTS else ():
+        maker = makers.get(reader.operands[0]) if len(reader.operands) > 1 else None
+        if (
+            not maker
+            or maker.parts
+            or len(maker.operands) < 2
+            or sizes[maker.output] < _LEAST_CHAINED_ELEMENTS
+        ):
+            continue
+        from ..fusion.costs import step_seconds  # imported late, since most jobs have no such product
+
+        both = fused([maker, reader])
+        stage = Stage(network, StageSteps(tuple(draft.inputs), tuple(draft.nodes), (), (), (), 0, 0))
+        together, *apart = (
+            step_seconds(stage.contraction(x, network.extents, {})) for x in (both, maker, reader)
+        )
+        if _CHAIN_MARGIN * together < sum(apart) and not any(
+            is_complex(draft.nodes[x].dtype) for x in both.operands
+        ):
+            del makers[maker.output]
+            makers[reader.output] = both
+    return list(makers.values())
 
 
 def _scaled_steps(draft: Draft, tree: Tree, accumulator_dtype: str | None) -> StageSteps:

@@ -48,6 +48,23 @@ class Blend(NamedTuple):
     added: tuple[int, ...]  # modes of the output that only the weights have: x
 
 
+KEPT, SUMMED, ABSENT = "k", "s", "-"  # what a mode is to a part
+
+
+class Part(NamedTuple):
+    """One of the steps that a fused step is made of. Only the last one's result is stored."""
+
+    reads: tuple[int, ...]  # the fused step's operands are numbered first, and then the parts' results
+    roles: str  # for each mode
+    dtype: str  # of its result
+    compute: str  # as in `Contraction`
+    nominal: str  # the dtype of its op. The result is no more precise, though parts may be held wider
+    expr: ScalarExpr | None  # as in `Contraction`
+
+    def modes(self, role: str) -> list[int]:
+        return [mode for mode, own in enumerate(self.roles) if own == role]
+
+
 class Contraction(NamedTuple):
     """`output = addend + sum of the operands' product` over the modes that the output lacks.
 
@@ -55,6 +72,7 @@ class Contraction(NamedTuple):
     An `expr` replaces the product and the sum. Its counters are the last operands.
 
     An `action` is the step of an op in `ir/indexing.py`, and has that op's operands and then its counters.
+    The action "fused" computes `parts`, which `planner/fusion/` has found a kernel for.
 
     A mode is a label, or several that every tensor holds side by side. In `abk,kn->abn` on C-ordered arrays
     of 2 x 3 x 4 and 4 x 5, a and b merge into one mode of 6:
@@ -76,7 +94,8 @@ class Contraction(NamedTuple):
     compute: str  # the real type that operands are cast to before they are multiplied
     addend: Strided | None = None  # for an accumulator, the same memory as the output
     expr: ScalarExpr | None = None  # where nothing is summed, the output may be the same memory as an operand
-    action: str = ""  # "scatter", "sort", "cumsum" or "reverse cumsum"
+    action: str = ""  # "scatter", "sort", "cumsum", "reverse cumsum" or "fused"
+    parts: tuple[Part, ...] = ()
 
     @property
     def is_product(self) -> bool:
@@ -154,7 +173,7 @@ class Contraction(NamedTuple):
         """Batch, M, N and K. A step with no second operand counts as a product with a vector."""
         if self.blend:
             return self.unblended()[0].matrix_sizes
-        if self.action and self.action != "sort":
+        if self.action and self.action not in ("sort", "fused"):
             return 1, prod(self.extents), 1, 1 if self.action == "scatter" else self.output.lookups[0][0]
         if len(self.operands) < 2 or self.computes_positions:
             return 1, self.size(self.kept), 1, self.size(self.summed)
@@ -201,27 +220,37 @@ class Contraction(NamedTuple):
     def merged(self) -> "Contraction":
         """Return the same work over the fewest modes: summed ones first, then the output's by stride."""
         tensors = self.tensors
-        # Each mode as its extent, and its stride in each tensor.
-        modes = [(n, [x.strides[mode] for x in tensors]) for mode, n in enumerate(self.extents) if n != 1]
+        # Each mode as its extent, its stride in each tensor, and its role in each part.
+        modes = [
+            (n, [x.strides[mode] for x in tensors], [x.roles[mode] for x in self.parts])
+            for mode, n in enumerate(self.extents)
+            if n != 1
+        ]
         # The output is the last tensor, so its strides decide first.
         modes.sort(key=lambda mode: [abs(stride) for stride in reversed(mode[1])])
 
         extents: list[int] = []
         rows: list[list[int]] = []  # the strides of each merged mode
-        for extent, strides in modes:
+        roles: list[list[str]] = []
+        for extent, strides, own in modes:
             for i, row in enumerate(rows):
-                if strides == [extents[i] * stride for stride in row]:  # it continues where that mode ends
+                # It may continue where that mode ends.
+                if strides == [extents[i] * stride for stride in row] and own == roles[i]:
                     extents[i] *= extent
                     break
             else:
                 extents.append(extent)
                 rows.append(strides)
+                roles.append(own)
 
         new = [x._replace(strides=tuple(row[i] for row in rows)) for i, x in enumerate(tensors)]
         count = len(self.operands)
         addend = new[count] if self.addend else None
+        parts = tuple(
+            [x._replace(roles="".join([own[i] for own in roles])) for i, x in enumerate(self.parts)]
+        )
         return Contraction(
-            tuple(extents), tuple(new[:count]), new[-1], self.compute, addend, self.expr, self.action
+            tuple(extents), tuple(new[:count]), new[-1], self.compute, addend, self.expr, self.action, parts
         )
 
 

@@ -30,6 +30,11 @@ class StageStep(NamedTuple):
     expr: ScalarExpr | None = None  # as in `Contraction`
     action: str = ""  # as in `Contraction` or, in a scaled network, as in `ScanStep`
     lookups: tuple[int, ...] = ()  # the labels that it does not loop over
+    parts: tuple["StageStep", ...] = ()  # of a fused step. The nodes between them never exist
+    # In a region, the member that it belongs to, and its operands as it sees them. It may read a node by other
+    # labels than those that the node was made with.
+    member: Network | None = None
+    seen: tuple[StageTensor, ...] = ()
 
     @property
     def reads(self) -> tuple[int, ...]:
@@ -68,6 +73,15 @@ class StageSteps(NamedTuple):
     accumulator: int  # the node that the body leaves for the epilogue
     result: int  # the node that is written out: the accumulator, if there is no epilogue
     counters: tuple[int, ...] = ()  # the nodes that are counters. A slice gives each its label's first index
+
+
+def fused(parts: Sequence[StageStep], counters: Sequence[int] = ()) -> StageStep:
+    """Return one step that computes these, and stores only the last one's result."""
+    parts = [x for step in parts for x in step.parts or (step,)]
+    made = {x.output for x in parts}
+    read = {node for x in parts for node in x.operands}.difference(made)
+    operands = sorted(read, key=lambda node: (node in counters, node))
+    return StageStep(tuple(operands), parts[-1].output, action="fused", parts=tuple(parts))
 
 
 def intermediate_dtype(network: Network, sources: Iterable[str]) -> str:

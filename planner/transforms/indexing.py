@@ -1,20 +1,27 @@
 """Rewrites a graph's gathers and scatters for speed, after its derivatives have been taken.
 
 A gather is read inside the kernel that uses it, where each of its elements is used once. Scatters by the same
-positions share one sort.
+positions share one sort. The gradient of a convolution becomes a convolution.
 """
 
 from collections import Counter
 from collections.abc import Collection, Sequence
+from math import prod
 
+from ..dtypes import is_integral
 from ..ir.expr import ORDINARY, ExprBuilder, ScalarExpr, product_expr
+from ..ir.fold import Fold, fold_through
 from ..ir.graph import Node, needed_nodes
 from ..ir.indexing import Iota, Scatter
-from ..ir.network import Network, labels_of
+from ..ir.network import Network, Operand, labels_of
 from ..ir.ops import Contract, MapReduce
+from ..ir.window import Affine
 
 _FOR = " for "  # in the name of a node that is added here, before the name of the first node that it serves
 _MOST_OPERANDS = 30  # with the counters: a kernel has 4 KiB of parameters
+_UNFOLDED_GROWTH = (
+    2  # a product of windows is rewritten if it has so many times the bytes of a padded operand
+)
 _MOST_FACTORS = 3  # of a product that becomes one map-reduce. More would gain from a contraction path
 # A fused gather needs its whole table, so that may take this share of the memory limit at most. Kept values
 # may take half, and the reader's slices need the rest.
@@ -25,6 +32,7 @@ def with_fused_indexing(
     nodes: Sequence[Node], outputs: Collection[str], limit: int | None
 ) -> tuple[Node, ...]:
     """Return nodes that compute the same outputs, and can still be sliced to the memory limit."""
+    nodes = _with_transposed_convolutions(nodes, outputs)
     readers = Counter(name for node in nodes for name in node.reads)
     readers.update(outputs)
     made: dict[str, Node] = {}
@@ -126,6 +134,90 @@ def _substituted(expr: ScalarExpr, index: int, inner: ScalarExpr, operands: int,
         arguments = tuple(positions[x] for x in op.arguments)
         positions.append(ops.add(op._replace(arguments=arguments, operand=op.operand - is_later)))
     return ops.expr(positions[-1], expr.reduction)
+
+
+def _with_transposed_convolutions(nodes: Sequence[Node], outputs: Collection[str]) -> Sequence[Node]:
+    """Rewrite each fold that adds up the windows of a product, so that the product is never stored."""
+    made, found = {x.name: x for x in nodes}, []
+    for node in nodes:
+        source = made.get(node.reads[0]) if isinstance(node.op, Fold) and node.op.adds_up else None
+        found += (source and _transposed_convolution(node, source)) or [node]
+    return needed_nodes(found, outputs)
+
+
+def _transposed_convolution(node: Node, source: Node) -> list[Node] | None:
+    """Return `y[t+k] += g[t] * w[k]` as `y[p] = padded[p-k] * w[k]`, or None if it is not of that kind.
+
+    As in other libraries, a weight that is inf or NaN then also spoils the outputs that only padding reaches.
+    """
+    fold, product = node.op, source.op
+    assert isinstance(fold, Fold)
+    pair = product_expr(ORDINARY, tuple(x.dtype for x in product.operands), product.dtype)
+    is_product = (
+        product.expr == pair
+        if type(product) is MapReduce
+        else type(product) is Contract and product.is_ordinary
+    )
+    if not is_product or len(product.operands) != 2 or not source.epilogue.is_empty or product.is_empty:
+        return None
+    if (
+        is_integral(product.dtype)
+        or fold.has_base
+        or fold.operands[0] != product.result._replace(name=fold.operands[0].name)
+    ):
+        return None
+    count = len(product.extents)
+    label_for = {x: count + x for x in range(len(fold.extents))} | dict(zip(fold.terms[0], product.output))
+    moved = fold.relabelled(label_for.__getitem__)  # type: ignore[arg-type]
+    extents, names = (
+        (*product.extents, *fold.extents),
+        (*product.names, *(_unused(x, product.names) for x in fold.names)),
+    )
+    side = max(
+        (0, 1),
+        key=lambda i: prod(
+            extents[x] for _, at in moved.placements for x in at.variables if x in product.terms[i]
+        ),
+    )
+    term, other = product.terms[side], product.terms[1 - side]
+
+    placed = {x: (Affine.of(axis), extents[x], Affine.of(x)) for axis, x in enumerate(term) if x is not None}
+    for label, at in moved.placements:
+        own = [(x, multiple) for x, multiple in at.steps if x in term]
+        if len(own) != 1 or abs(own[0][1]) != 1 or own[0][0] in (*other, *moved.output):
+            return None
+        (solved, multiple), rest = own[0], Affine(at.offset, tuple(x for x in at.steps if x not in own))
+        reach = rest.span(lambda x: range(extents[x]))
+        if placed[solved][2] != Affine.of(solved):  # it has two placements
+            return None
+        start = Affine(reach[-1], ((term.index(solved), multiple),))
+        placed[solved] = (
+            start,
+            extents[label] + len(reach) - 1,
+            Affine.of(label, reach[-1]).plus(rest.times(-1)),
+        )
+    operand = product.operands[side]
+    padded = Operand(tuple(size for _, size, _ in placed.values()), operand.dtype)
+    if len(placed) < len(term) - term.count(None) or _UNFOLDED_GROWTH * padded.bytes > product.result.bytes:
+        return None
+    padding = fold_through(
+        padded.viewed([x for x, _, _ in placed.values()], operand.shape), operand.dtype, operand
+    )
+    labels = tuple(dict.fromkeys(x for _, _, at in placed.values() for x in at.variables))
+    subscripts = [at.substituted(lambda x: Affine.of(labels.index(x))) for _, _, at in placed.values()]
+    windows = padded.viewed(subscripts, [extents[x] for x in labels])
+    dtype = fold.result.dtype
+    op = Contract(
+        (windows, product.operands[1 - side]), (labels, other), moved.output, extents, names, product.dtype
+    )
+    op = op.replace(wide=True) if op.result.dtype != dtype else op
+    if op.result.dtype != dtype:
+        return None
+    name = f"padded{_FOR}{node.name}"
+    return [
+        Node(name, padding, (source.reads[side],)),
+        Node(node.name, op.renumbered(), (name, source.reads[1 - side])),
+    ]
 
 
 def _with_shared_sorts(nodes: Sequence[Node], limit: int | None) -> list[Node]:

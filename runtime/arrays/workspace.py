@@ -4,7 +4,7 @@ import os
 from itertools import count
 
 from ...planner.ir.network import Operand
-from ..folders import remove_temporary, temporary_folder
+from ..folders import remove_temporary, require_disk, temporary_folder
 from .file_array import FileArray
 
 
@@ -23,6 +23,10 @@ class Workspace:
         if not self._folder:
             self._folder = temporary_folder(self._parent)
         return os.path.join(self._folder, f"{next(self._numbers)}.npy")
+
+    def require_room(self, size: int) -> None:
+        if size:
+            require_disk(os.path.dirname(os.path.dirname(self.path())), size)
 
     def stage_file(self, number: int, operand: Operand) -> FileArray:
         return FileArray.create(self.path(), operand)

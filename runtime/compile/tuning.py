@@ -57,6 +57,8 @@ def _key(gpu: Gpu, step: Contraction, options: KernelOptions) -> str:
         fields.append([ops, step.expr.reduction])
     if step.action:
         fields.append(step.action)
+    if step.parts:
+        fields.append(step.parts)
     device = [gpu.name, gpu.capability, gpu.multiprocessors, gpu.shared_bytes, gpu.triton]
     return json.dumps([device, fields, options.precision])
 

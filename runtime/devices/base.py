@@ -71,6 +71,7 @@ class Device(ABC):
     name: str  # as `--device` takes it
     transfer_threads = 8  # the threads that move data in each direction
     inline_bytes = 1 << 20  # a block up to this size is moved by the calling thread
+    block_bytes = 0  # as in `Options`, where its default does not suit the device
     batches_launches = False  # whether `prepare_sequence` batches launches, and takes `grouped` steps
 
     def __init__(self) -> None:

@@ -24,7 +24,7 @@ from ...planner.plan import GraphPlan
 from ..arrays.blocks import Source
 from ..arrays.file_array import FileArray, npy_header
 from ..compat import plans
-from ..folders import replacing
+from ..folders import replacing, require_disk
 from .manifest import Manifest, fingerprint
 from .saved_progress import StageProgress
 
@@ -127,6 +127,12 @@ class Checkpoint:
             {"plan": saved.to_json(plan), "inputs": self._fingerprints, "options": self._options}
         )
         self._stages = plan.stages
+
+    def require_room(self, size: int) -> None:
+        """Refuse a disk that is too full. The files of an earlier run count as room, since they are used again."""
+        require_disk(
+            self.folder, max(0, size - sum(x.stat().st_size for x in self.folder.glob("stage-*.npy")))
+        )
 
     def stage_file(self, number: int, operand: Operand) -> FileArray:
         """Return a stage's output. If it is missing or has the wrong size, start it again."""

@@ -31,6 +31,9 @@ if TYPE_CHECKING:
 class Store(Protocol):
     """The place of a job's files: a `Workspace` or a `Checkpoint`. Stages are numbered from 0."""
 
+    def require_room(self, size: int) -> None:
+        """Raise an OSError unless its disk has room for files of this many bytes."""
+
     def stage_file(self, number: int, operand: Operand) -> FileArray:
         """Return the file for a stage's result."""
 
@@ -46,7 +49,7 @@ class Executable:
 
     def __init__(self, plan: GraphPlan, engine: Engine, options: Options) -> None:
         self.plan, self.engine, self.options = plan, engine, options
-        self.peak_bytes, self._stages = plan.peak_bytes, plan.stages
+        self.peak_bytes, self._disk_bytes, self._stages = plan.peak_bytes, plan.disk_bytes, plan.stages
         self._runs = [engine.prepare(x.stage, x.memory_limit, options) for x in self._stages]
         self._last_reader = {name: number for number, x in enumerate(self._stages) for name in x.reads}
 
@@ -61,6 +64,7 @@ class Executable:
     ) -> Transfer:
         """Compute everything. The last block may still be on its way to its output when this returns."""
         plan = self.plan
+        store.require_room(self._disk_bytes)
         if plan.memory_limit:
             self.engine.reserve(plan.memory_limit)
         values = dict(inputs)  # those that a later stage reads

@@ -9,7 +9,7 @@ import numpy as np
 from ...planner.ir.network import Operand
 from ...planner.options import Options
 from ...planner.program.compiled import CompiledProgram, Phase
-from ...planner.program.planning import plan_phases
+from ...planner.program.planning import disk_bytes, plan_phases
 from ..arrays.blocks import MemoryArray, Source, copy, read_block, whole
 from ..arrays.dtypes import numpy_dtype
 from ..arrays.file_array import FileArray
@@ -46,6 +46,7 @@ class PreparedProgram:
         self._on_device = set(self._planned.on_device)
         largest = max((x.peak_bytes for x in self._planned.by_phase.values()), default=0)
         self.peak_bytes = largest + sum(self._planned.on_device.values())
+        self._disk_bytes = disk_bytes(compiled, lambda x: self.executable(x).plan, self._on_device)
 
     def executable(self, phase: Phase) -> Executable:
         return self._planned.of(phase)
@@ -79,6 +80,7 @@ class PreparedProgram:
         The first `done` iterations are skipped, since a checkpoint holds their results.
         """
         compiled = self.compiled
+        workspace.require_room(self._disk_bytes)
         numbers = {name: MemoryArray(x, name) for name, x in numbers_of(compiled).items()}
         values: dict[str, Input] = {**inputs, **numbers}
         for name in self._on_device.intersection(values).difference(compiled.program.carried):

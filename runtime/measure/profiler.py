@@ -13,6 +13,7 @@ from ...planner.errors import DeviceError
 from ...planner.options import Options
 from ...planner.plan import GraphPlan, PlacedStage
 from ...planner.steps.contraction import Contraction
+from ...planner.steps.parts import main_part
 from ...planner.target import priced_as
 from ...triton_kernels.choice import Choice
 from ...triton_kernels.launch import Launch
@@ -62,7 +63,8 @@ def ceiling_of(step: Contraction) -> str | None:
 
     A map-reduce has no tensor cores to compare with, so it gets the integers of its width.
     """
-    return priced_as(step, step.compute) if flops_of(step) else None
+    main = main_part(step) if step.parts else step
+    return priced_as(main, main.compute) if flops_of(step) else None
 
 
 class Profiler:
@@ -129,7 +131,8 @@ class Profiler:
                 record: dict[str, Any] = {"equation": equation_of(stage, lowered.step)}
                 if isinstance(device, KernelDevice):
                     choose: Chooser = device.choose
-                    if tune and not (lowered.grouped or lowered.contraction.action):  # those have one choice
+                    has_one_choice = lowered.grouped or lowered.contraction.action not in ("", "fused")
+                    if tune and not has_one_choice:
                         fastest = self._tune(device, lowered, tensors)
                         kernel_fn = shifted(
                             device.prepare_choice(lowered.contraction, fastest), lowered.offsets

@@ -113,6 +113,9 @@ class TorchScript:
         index = tuple(slice(None) if label in x.labels else None for label in labels)
         return self._call(lambda array: array.permute(order)[index], x.slot)
 
+    def _dtype_of(self, value: _Traced) -> torch.dtype | None:
+        return getattr(self._values[value.slot], "dtype", None)
+
     def _applied(self, name: str, *arguments: _Traced) -> _Traced:
         function = _OPERATORS.get(name) or (
             partial(torch.Tensor.to, dtype=getattr(torch, name)) if name in DTYPES else getattr(torch, name)
@@ -125,6 +128,12 @@ class TorchScript:
                 *(torch.tensor(x, dtype=torch.float64 if isinstance(x, float) else None) for x in numbers)
             )
             return self._constant(found.item())
+        if name == "where" and self._dtype_of(arguments[0]) != torch.bool:
+            arguments = (self._applied("bool", arguments[0]), *arguments[1:])
+        if name == "subtract":  # which takes no bools
+            arguments = tuple(
+                self._applied("int8", x) if self._dtype_of(x) == torch.bool else x for x in arguments
+            )
         if name in ("maximum", "minimum"):  # these take no numbers
             tensors = [
                 self._constant(torch.tensor(self._values[x.slot])) if self._is_number(x) else x
@@ -205,7 +214,13 @@ class TorchScript:
     def _reduced(self, node: Reduction) -> _Traced:
         if node.function == "sum" and isinstance(node.inner, Factors):
             return self._factors(node.inner, [x.free for x in node.inner.factors], node.free)
-        slot, labels = self._item(node.inner, node.inner.free)
+        terms = self._item(node.inner, node.inner.free)
+        dtype = self._dtype_of(terms)
+        if node.function == "mean" and dtype and not (dtype.is_floating_point or dtype.is_complex):
+            terms = self._applied("float64", terms)
+        elif node.function in ("argmax", "argmin") and dtype == torch.bool:
+            terms = self._applied("int8", terms)
+        slot, labels = terms
         function = getattr(torch, _REDUCTIONS.get(node.function, node.function))
         axes = [axis for axis, label in enumerate(labels) if label in node.indices]
         for dim in (

@@ -8,6 +8,7 @@ from ...planner.ir.network import labels_of
 from ...planner.memory.stage import Stage
 from ...planner.options import Options
 from ...planner.steps.contraction import Contraction
+from ...planner.steps.parts import main_part, separate_parts
 from ...planner.steps.step import StageStep
 from ...planner.target import real_products
 from ...triton_kernels.choice import Choice
@@ -35,6 +36,8 @@ def _flops(points: int, operands: int, summed: bool, dtype: str) -> int:
 
 def flops_of(step: Contraction) -> int:
     """Return a step's flops. A fused factor is not counted, since it is applied outside the inner loop."""
+    if step.parts:
+        return sum(flops_of(x.contraction) for x in separate_parts(step))
     if step.blend:
         return sum(map(flops_of, step.unblended()))
     if step.action:  # an addition for each element
@@ -47,20 +50,18 @@ def flops_of(step: Contraction) -> int:
 
 
 def sizes_of(step: Contraction) -> dict[str, int]:
-    return dict(zip(("batch", "m", "n", "k"), step.matrix_sizes))
+    return dict(zip(("batch", "m", "n", "k"), (main_part(step) if step.parts else step).matrix_sizes))
 
 
 def equation_of(stage: Stage, step: StageStep) -> str:
-    spell, nodes = stage.network.spell, stage.steps.nodes
+    op = stage.network if step.parts else step.member or stage.network
+    spell, nodes = op.spell, stage.steps.nodes
     views = {node: stage.steps.inputs[node] for node in stage.windows}
-    terms = [spell(nodes[x].axes, views.get(x)) for x in step.operands if x not in stage.steps.counters]
+    operands = list(zip(step.operands, stage.operands_of(step)))
+    terms = [spell(x.axes, views.get(node)) for node, x in operands if node not in stage.steps.counters]
     inputs = ",".join(terms)
-    if step.expr and not stage.network.has_path:
-        names = stage.network.names
-        counters = [
-            f"first({names[x]})" if x in step.lookups else f"index({names[x]})"
-            for x in stage.network.counters
-        ]
+    if step.expr and not op.has_path:
+        counters = [f"{'first' if x in step.lookups else 'index'}({op.names[x]})" for x in op.counters]
         inputs = step.expr.spell(terms, counters)
     elif step.action and not stage.network.is_scaled:
         inputs = f"{step.action}({inputs})"
@@ -101,6 +102,7 @@ def describe(plan: EinsumPlan, gpu: Gpu, options: Options) -> dict[str, Any]:
         "naive_flops": naive if naive < _LARGEST_JSON_NUMBER else None,
         "log10_saving": log10(naive) - log10(flops) if flops and naive else 0.0,
         "peak_bytes": peak,
+        "disk_bytes": plan.disk_bytes,
         "memory_limit": plan.memory_limit,
         "path": [list(step) for step in plan.path],
         "slices": plan.slices,

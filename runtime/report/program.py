@@ -5,12 +5,12 @@ from typing import Any
 from ...planner.options import Options
 from ...planner.plan import GraphPlan
 from ...planner.program.compiled import CompiledProgram, Phase
-from ...planner.program.planning import PhasePlans
+from ...planner.program.planning import PhasePlans, disk_bytes
 from ...planner.text import plural, shorten, show_bytes, show_count, show_shape
 from ...planner.transforms.indexing import served_by
 from ...triton_kernels.gpu import Gpu
 from .description import describe
-from .tables import fact, show_kinds, step_row, steps_table
+from .tables import disk_fact, fact, show_kinds, step_row, steps_table
 
 _STATEMENT_WIDTH = 24  # characters in the table
 
@@ -40,6 +40,7 @@ def describe_program(
         "repeat": compiled.program.repeat,
         "flops": flops,
         "peak_bytes": peak,
+        "disk_bytes": disk_bytes(compiled, planned.of, planned.on_device),
         "memory_limit": plan.memory_limit and plan.memory_limit + kept_bytes,
         "steps": [x | {"time_share": x["runs"] * x["estimated_seconds"] / total} for x in steps],
     }
@@ -79,4 +80,5 @@ def program_table(program: dict[str, Any]) -> str:
     lines += fact("flops", f"{show_count(program['flops'])}{iterations}")
     lines += fact("kernels", show_kinds(steps))
     lines += fact("peak memory", f"{show_bytes(program['peak_bytes'])}{limit}")
+    lines += disk_fact(program)
     return "\n".join(lines)

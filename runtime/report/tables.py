@@ -165,12 +165,17 @@ def plan_table(plan: dict[str, Any]) -> str:
         *fact("kernels", show_kinds(plan["steps"])),
         *fact("peak memory", f"{show_bytes(plan['peak_bytes'])}{limit}"),
     ]
+    lines += disk_fact(plan)
     if sliced:
         overhead = f"{plan['overhead']:.3g}x the flops of the unsliced plan"
         lines += fact("slices", f"{plan['slices']:,}, with {overhead}")
         for number, stage in enumerate(plan["stages"], 1):
             lines += fact(f"stage {number}", _stage_text(stage))
     return "\n".join(lines)
+
+
+def disk_fact(plan: dict[str, Any]) -> list[str]:
+    return fact("disk", f"{show_bytes(plan['disk_bytes'])} of temporary files") if plan["disk_bytes"] else []
 
 
 def step_row(number: int, step: dict[str, Any], sliced: bool) -> dict[str, object]:

@@ -89,6 +89,10 @@ def test_a_profile_beside_torch_on_bare_shapes(shell):
     job = ["profile", MESH, "u=300", "K=150x3x3", "conn=150x3:int32", "--device", "cpu", "--against", "torch"]
     found = shell.json(*job)
     (peer,) = found["against"]
+    tests = (
+        "y = mean(x[k] > 0, k) + argmax(x[k] > 0, k) + sum((x[k] > 0) - (x[k] < 0) + where(x[k], 1, 2), k)"
+    )
+    assert shell.json("profile", tests, "x=50", *job[-4:])["against"][0]["error"] < 1e-6
     assert peer["name"] == "torch" and peer["seconds"] > 0 and peer["error"] < 1e-5
 
 
@@ -98,6 +102,14 @@ def test_a_position_out_of_range_keeps_the_old_output(shell, mesh, options):
     said = shell.refusal("eval", "y[e] = u[conn[e,0] - 3000]", "mesh.npz", "-o", "y.npy", *options)
     assert said.endswith(f"but conn[e,0] - 3000 reaches {mesh[2][:, 0].min() - 3000}")
     assert "line 1, column 10: axis 0 of u" in said and (shell.load("y.npy") == old).all()
+
+
+@pytest.mark.parametrize("fill", ["-999.9", "9.96921e36"])
+def test_the_check_rounds_a_fill_value_as_the_job_does(shell, fill):
+    shell.save(x=np.array([1, float(fill), 2], "float32"))
+    text = f"c[k] = x[k]; y = sum(where(c[k] == {fill}, 0, x[k]), k)"
+    assert "relative error 0," in shell("eval", text, "x=x.npy", "--check", "-o", "y.npy").stderr
+    assert shell.load("y.npy") == 3
 
 
 def test_a_cast_that_overflows_exits_with_1(shell, mesh):
@@ -112,6 +124,7 @@ def test_a_cast_that_overflows_exits_with_1(shell, mesh):
         ("d=2.5", "d=2.5"),
         ("z=2", "no statement has that index"),
         ("d=7", "d=7"),
+        (f"d={10**23}", "below 2**63"),
     ],
 )
 def test_bad_sizes(shell, mesh, size, cause):

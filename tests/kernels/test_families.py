@@ -168,6 +168,15 @@ def indexing_steps():
     return steps_of("a[ids[t]] += x[t]; a[ids[t]] += cumsum(x[t], t)", a=a, ids=ids, x=x)
 
 
+def fused_steps():
+    """Return a row operation, and a chain of products."""
+    x, mask = Operand((4096, 64), "float32"), Operand((4096, 4096), "float32")
+    return [
+        *steps_of("y[i,k] = softmax(x[i,k], k)", x=x),
+        *steps_of("y[i,e] = x[i,d] * x[k,d] * m[i,k] * x[k,e]", x=x, m=mask),
+    ]
+
+
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
 def test_no_choice_unfolds_a_convolutions_image(dtype):
     x, w = Operand((32, 128, 58, 58), dtype), Operand((128, 128, 3, 3), dtype)
@@ -184,7 +193,7 @@ def test_no_choice_unfolds_a_convolutions_image(dtype):
 def test_a_family_gives_a_choice_that_it_can_lower_or_a_reason(family):
     lowered = 0
     _, *context = SQUARE.arguments()
-    for case in (*CASES, *indexing_steps()):
+    for case in (*CASES, *indexing_steps(), *fused_steps()):
         step, gpu, options, scratch = case.arguments() if isinstance(case, Case) else (case, *context)
         if family.takes(step):
             verdicts = family.choices(LoweringContext(step, gpu, options, scratch, tuning=False))

@@ -11,6 +11,7 @@ from benchmarks.fit_data import grouped, timings
 from benchmarks.fit_problems import can_be_fitted, default_regrets, planner_problem, regrets, tile_problems
 from benchmarks.fit_search import errors, fit
 from triton_einsum.planner.options import DEFAULT_KERNELS, KernelOptions
+from triton_einsum.planner.steps.parts import least_scratch
 from triton_einsum.triton_kernels.choice import LoweringContext
 from triton_einsum.triton_kernels.gpu import DESCRIBED, H100
 from triton_einsum.triton_kernels.launch import RuntimeInt, Type, leaves
@@ -125,7 +126,8 @@ def test_broadcast_batches_and_transposed_operands_cost_no_copy():
 def test_scratch_stays_within_its_bound(gpu):
     for case in [*suite("tccg"), *suite("applied")]:
         for step in steps_of(case["equation"], case["shapes"], case.get("dtype", "float32")):
-            for most in (step.scratch_limit, step.traffic // 10, 0):
+            least = least_scratch(step) if step.parts else 0  # which a schedule always gives
+            for most in (step.scratch_limit, max(least, step.traffic // 10), least):
                 choice = choose(step, DESCRIBED[gpu], DEFAULT_KERNELS, most)
                 assert sum(launches_for(step, choice, DESCRIBED[gpu]).scratch) <= most, case["name"]
 

@@ -27,7 +27,7 @@ from ..support import ROOT, sample, samples
 A, x, w = samples([(5, 12), (12,), (3,)], "float64")
 IDS = np.array([4, 0, 4, 11, 2, 4], "int32")
 GAPS = np.where(A > 0.5, np.nan, A)
-GIVEN = {"A": A, "x": x, "w": w, "ids": IDS, "gaps": GAPS, "n": np.arange(-6, 6, dtype="int8")}
+GIVEN = {"A": A, "x": x, "w": w, "b": A[:1], "ids": IDS, "gaps": GAPS, "n": np.arange(-6, 6, dtype="int8")}
 
 
 def value_of(text, sizes=None, limit=None, **inputs):
@@ -39,6 +39,10 @@ def changed(array, where, value):
     array = array.copy()
     array[where] = value
     return array
+
+
+def doubled(array, gap):
+    return changed(array, slice(-gap), array[:-gap] + array[gap:])
 
 
 def compiled(text, repeat=1, **shapes):
@@ -89,6 +93,10 @@ MEANINGS = [
     ("A[1,k] = x[k]", changed(A, 1, x)),
     ("x[2*k+1] = w[k]", changed(x, [1, 3, 5], w)),
     ("x[i+k] += w[i] * w[k]", x + np.pad(np.convolve(w, w), (0, 7))),
+    ("b[0,k] = x[k]; b[i,0] += A[i,1]", changed(x[None], (0, 0), x[0] + A[:, 1].sum())),
+    ("for m in range(2):\n    x[k] += x[k + 2 ** m]", doubled(doubled(x, 1), 2)),
+    ("best = argmax(x[k], k); y = x[best[()]]", x.max()),
+    ("y[k] = uint64(1e19 + 0 * x[k])", np.full(12, 10**19, "uint64")),
     ("x[ids[t]] -= index(t)", x - np.bincount(IDS, np.arange(6), 12)),
     ("c[k] = zeros_like(int64(n[k])); c[ids[t]] += 1", np.bincount(IDS, minlength=12)),
     ("for m in range(3):\n    x[k] = x[k] * w[m] + m", (x * w[0] * w[1] + 1) * w[2] + 2),
@@ -107,6 +115,11 @@ def test_meaning(text, wanted):
 def test_an_input_hides_a_constant():
     np.testing.assert_array_equal(value_of("y[k] = x[k] * pi", pi=2), 2 * x)
     assert value_of("y = minimum(inf, 3) + isnan(nan)") == 4
+
+
+def test_an_index_with_a_scalars_name_is_summed_with_a_warning():
+    with pytest.warns(UserWarning, match=r"column 31: best is an index here.*best\[\(\)\]"):
+        assert value_of("best = argmax(x[k], k); y = x[best]") == pytest.approx(x.sum())
 
 
 def test_a_program_may_have_no_input():
@@ -256,6 +269,22 @@ def test_a_convolution_is_one_product_of_views():
     ((step,),) = [x.stage.contractions() for x in plan.stages]
     assert step.matrix_sizes[3] == 16 * 3 * 3
     assert plan.peak_bytes == 4 * (2 * 16 * 34 * 34 + 8 * 16 * 9 + 2 * 8 * 32 * 32)
+
+
+@pytest.mark.parametrize("subscripts", ["i+a,j+b", "i+2*a,j-b+2", "2*i+a,j+b", "8-i+a,j+b+1"])
+@pytest.mark.parametrize("dtype", ["float64", "complex128"])
+def test_a_convolutions_gradient_is_a_convolution(subscripts, dtype):
+    convolve = program(f"y[n,o,i,j] = u[n,c,{subscripts}] * v[o,c,a,b]")
+    u, v = (torch.tensor(x, requires_grad=True) for x in samples([(2, 4, 11, 12), (3, 4, 3, 3)], dtype))
+    assert torch.autograd.gradcheck(lambda u, v: convolve(u=u, v=v)["y"], (u, v), fast_mode=True)
+    (phase,) = compiled(
+        f"u[n,c,{subscripts}] += g[n,o,i,j] * v[o,c,a,b]",
+        u=(2, 4, 99, 99),
+        g=(2, 3, 9 if "8-" in subscripts else 45, 90),
+        v=(3, 4, 3, 3),
+    ).phases
+    largest = max(x.result.bytes for x in planned_ops(phase))
+    assert largest < 1.5 * 4 * (2 * 4 * 99 * 99) or "2*i" in subscripts
 
 
 def small_gpt2(layers, width=8):

@@ -2,7 +2,8 @@
 
 The planner decomposes the call's graph, and each node becomes one `_Differentiated` in autograd's graph, so
 that memory is freed as the backward pass goes. A small call is a single one, since a node of autograd's costs
-more than a tiny step. A backward pass is a call of another graph, and so has derivatives too.
+more than a tiny step. A node takes in the oversized values that it reads, and its derivatives compute those
+again by blocks. A backward pass is a call of another graph, and so has derivatives too.
 """
 
 from collections.abc import Collection, Mapping
@@ -115,6 +116,13 @@ class _Recording:
         # A gradient's shape is a constant in an unguarded trace, so every input's shape is checked there.
         self._checked = self.names[: self.inputs] if checks_shapes else []
         saved = saved_values(graph, [self.names[i] for i in varying.wanted])
+        # The nodes that derivatives compute again. A maximum must come from the same terms that it is compared with.
+        self._recomputed = [x for x in graph.nodes if x.name not in self._positions]
+        if not self._positions.keys() >= set(saved):
+            self._recomputed = [
+                x for x in graph.nodes if x.name not in self._positions or x.op.reduction in ("max", "min")
+            ]
+            saved = [*self.names[: self.inputs], *(x for x in graph.outputs if x in saved)]
         self.saved = [self._positions[name] for name in (*saved, *self._checked)]
         self._known: dict[object, _Derivatives] = {}
 
@@ -159,9 +167,11 @@ class _Recording:
         made: Mapping[str, int],
         checked: list[str],
     ) -> _Derivatives:
-        graph = subgraph(needed_nodes(derived.nodes, made), list(made), derived.arrays)
+        graph = subgraph(needed_nodes([*self._recomputed, *derived.nodes], made), list(made), derived.arrays)
         inputs = dict(graph.inputs) | {name: derived.arrays[name] for name in checked}
         like = {x.name: derived.like[x.name] for x in graph.nodes if x.name in derived.like}
+        shaped = self.call.shaped if isinstance(self.call, GraphCall) else ()
+        like |= {x.name: x.name for x in graph.nodes if x.name in shaped}
         like |= {name: name for name in checked}
         positions = self._positions | {name: i for i, (name, _) in enumerate(seeds.values(), len(self.names))}
         # An intermediate is no output only where nothing traces the call, so its sizes are no symbols.

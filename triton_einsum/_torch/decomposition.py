@@ -68,10 +68,12 @@ def decomposition(
     is_small = len(dependents(parts.nodes, sources).intersection(parts.outputs)) == 1
     is_small &= not options.memory_limit and sum(inner.values()) <= MOST_ARENA_BYTES
     if not (is_small or graph.guards):
-        return Decomposition(GraphCall(parts, options, shaped), None, is_small)
+        return Decomposition(GraphCall(parts, options, shaped, may_resize), None, is_small)
     saved = inner if graph.guards else set(saved_values(parts, sources))
     whole = parts._replace(outputs=(*parts.outputs, *(x for x in inner if x in saved)))
-    return Decomposition(GraphCall(parts, options, shaped), GraphCall(whole, options, shaped), is_small)
+    return Decomposition(
+        GraphCall(parts, options, shaped, may_resize), GraphCall(whole, options, shaped), is_small
+    )
 
 
 def _activations(

@@ -62,7 +62,7 @@ def by_node(call: GraphCall, tensors: Tensors, sizes: Sizes, run_node: Kernel) -
     """Run each node of a call by itself, and drop each value after its last reader."""
     graph, shapes = call.graph, call.shapes(sizes)
     values = dict(zip(dict(graph.inputs), tensors))
-    last_reader = {name: x.name for x in graph.nodes for name in x.reads} | dict.fromkeys(graph.outputs, "")
+    last_reader = {name: x.makes for x in call.by_node for name in x.reads} | dict.fromkeys(graph.outputs, "")
     for part, reads, shaped, name in call.by_node:
         own_sizes = tuple([size for x in shaped for size in shapes[x]])
         (values[name],) = run_node(part, [values[x] for x in reads], own_sizes)

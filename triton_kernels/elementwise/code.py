@@ -52,15 +52,14 @@ class Code(NamedTuple):
     `2.5 * x` is a read, a number and a multiply. The 2.5 is passed at run time, so `3.5 * x` shares a kernel.
 
     >>> writer = CodeWriter()
-    >>> code = writer.code([writer.read(0, 0, "float32") * writer.number(2.5, "float32")])
-    >>> [x.function for x in code.instructions], hex(code.numbers[0].value), code.first
-    (['read', 'number', 'multiply'], '0x40200000', 2)
+    >>> code = writer.code([writer.read(0, 0, "float32") * writer.number(2.5, "float32")] * 2)
+    >>> [x.function for x in code.instructions], hex(code.numbers[0].value), code.results
+    (['read', 'number', 'multiply'], '0x40200000', (2, 2))
     """
 
     instructions: tuple[CodeInstruction, ...]  # each after its arguments
     numbers: tuple[RuntimeInt | int, ...]  # their bits, and then a 0, since Triton cannot take an empty tuple
-    first: int  # the position of the result, or of its real part
-    second: int  # that of its imaginary part, or else the same
+    results: tuple[int, ...]  # two positions for each: its real and imaginary parts, or one value twice
 
     @property
     def length(self) -> int:
@@ -172,7 +171,7 @@ class CodeWriter:
         return self._add(function, dtype, a, b, c)
 
     def code(self, results: Sequence[CodeValue]) -> Code:
-        """Return the code for one or two results, without the instructions that they do not need."""
+        """Return the code for some values, without the instructions that they do not need."""
         instructions = list(self._positions)
         needed = {x.position for x in results}
         for position, (function, _, *arguments) in reversed(list(enumerate(instructions))):
@@ -181,7 +180,7 @@ class CodeWriter:
         new = {old: position for position, old in enumerate(sorted(needed))}
         kept = [instructions[old] for old in new]
         moved = [x if x.function in _LEAVES else x._replace(a=new[x.a], b=new[x.b], c=new[x.c]) for x in kept]
-        return Code(tuple(moved), (*self._numbers, 0), new[results[0].position], new[results[-1].position])
+        return Code(tuple(moved), (*self._numbers, 0), tuple(new[x.position] for x in results))
 
     def _add(self, function: str, dtype: str, a: int, b: int, c: int) -> CodeValue:
         instruction = CodeInstruction(function, scalar_type(dtype), a, b, c)

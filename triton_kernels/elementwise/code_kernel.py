@@ -7,7 +7,7 @@ from triton.language.extra.cuda import libdevice
 
 @triton.jit
 def evaluate(code: tl.tuple, operands: tl.tuple) -> tl.tuple:
-    """Return the code's two results, from a (real, imaginary) pair for each operand."""
+    """Return the two parts of each result, from a (real, imaginary) pair for each operand."""
     steps: tl.constexpr = code.instructions
     values = ()
     for i in tl.static_range(len(steps)):  # a variable for `steps[i]` would make tensors of its constants
@@ -24,7 +24,10 @@ def evaluate(code: tl.tuple, operands: tl.tuple) -> tl.tuple:
                 steps[i].function, steps[i].dtype, values[steps[i].a], values[steps[i].b], values[steps[i].c]
             )
         values = values + (value,)  # noqa: RUF005 - Triton has no starred items
-    return values[code.first], values[code.second]
+    results = ()
+    for i in tl.static_range(len(code.results)):
+        results = results + (values[code.results[i]],)  # noqa: RUF005
+    return results
 
 
 @triton.jit

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...planner.dtypes import COUNTER, accumulator, is_complex, itemsize, real
-from ...planner.ir.expr import COMBINERS, ExprBuilder, ScalarExpr, ScalarOp
+from ...planner.ir.expr import COMBINERS, ExprBuilder, ScalarExpr, ScalarOp, identity_of
 from ...planner.promotion import promote
-from ...planner.rounding import ceil_div, power_of_two
-from ...planner.steps.contraction import Contraction, Strided
+from ...planner.rounding import ceil_div, power_of_two, round_up
+from ...planner.steps.contraction import ALIGNMENT, Contraction, Strided
 from ..builder import LaunchBuilder
 from ..choice import Choice, KernelVerdict, LoweringContext, Tile, unestimated
 from ..gpu import WARP, Gpu
 from ..launch import KernelView, Launch, RuntimeInt, Type, variable
-from ..modes import PAIR, SPLIT, Digit, Order, ScalarTensor, interleave, modes_of, scalars, size_of
+from ..modes import PAIR, SPLIT, Digit, Order, ScalarTensor, interleave, modes_of, runs, scalars, size_of
 from ..reduce import family as reduce
 from ..reduce.family import SUM_BLOCK, SumOfProducts, in_numbers, order_of_outputs
 from ..views import broadcast_along, numbers_view, scalar_type
@@ -31,6 +31,11 @@ class Accumulator(NamedTuple):
     identity: int  # the bits of the accumulator of no terms
     # Whether the code gives a term as two factors, for a fused multiply-add. Only the sum sees that term.
     factored: bool
+
+
+def accumulator_of(reduction: str, dtype: str) -> Accumulator:
+    held, kind = held_as(dtype), "or" if (reduction, dtype) == ("sum", "bool") else reduction
+    return Accumulator(kind, scalar_type(held), bits_of(identity_of(reduction, dtype), held), factored=False)
 
 
 class MapReduceWork(NamedTuple):
@@ -53,10 +58,8 @@ class MapReduceWork(NamedTuple):
 
     @property
     def reduction(self) -> Accumulator:
-        expr, dtype = self.expr, held_as(self.expr.dtype)
-        kind = "or" if (expr.reduction, expr.dtype) == ("sum", "bool") else expr.reduction
-        factored = kind == "sum" and bool(factors_of(expr))
-        return Accumulator(kind, scalar_type(dtype), bits_of(expr.identity.real, dtype), factored)
+        found = accumulator_of(self.expr.reduction, self.expr.dtype)
+        return found._replace(factored=found.kind == "sum" and bool(factors_of(self.expr)))
 
     @property
     def loses_late_terms(self) -> bool:
@@ -143,7 +146,9 @@ def registers_of(dtype: str) -> int:
 # None of these is measured.
 _WARPS = 4
 _THREADS = _WARPS * WARP
-_MOST_ELEMENTS = 8  # for each thread, where nothing is reduced: two wide loads of float32
+_MOST_ELEMENTS = 16  # for each thread, where nothing is reduced. They share the work of finding their rows
+_ROW_WIDTHS = (512, 256, 128, 64)  # of a tile that transposes nothing: the widest that pads little
+_MOST_PADDING = 1.15
 _MOST_REDUCED_ELEMENTS = 32  # as in `multiply_sum`
 # Registers of a thread's operands and accumulators, which leaves room for addresses and for more blocks.
 _MOST_REGISTERS = 64
@@ -156,7 +161,7 @@ class Plane(NamedTuple):
     """The modes of a step that reduces nothing, as the two axes of its tiles.
 
     In `A[i,j] + B[j,i]`, the columns are j, along which A and the output are contiguous, and the rows are i,
-    along which B is. Where all tensors agree, every mode is among the columns.
+    along which B is. Where all tensors agree, the columns are the fastest mode, or else all the modes.
     """
 
     rows: list[int]  # fastest first
@@ -190,11 +195,30 @@ def plane_of(builder: LaunchBuilder, work: MapReduceWork) -> Plane:
         columns = by_target[: by_target.index(fastest)]
         if any(operand.stride(mode) for mode in columns):  # along the others, it is only repeated
             return Plane(operand.fastest_first(by_target[len(columns) :]), columns)
-    # Positions are computed along one axis of a tile alone, where they depend on only that.
-    computes_positions = any(x.dtype == COUNTER for x in work.sources)
-    if computes_positions and len(by_target) > 1 and builder.extents[by_target[0]] >= WARP:
+    if (
+        len(by_target) > 1
+        and builder.extents[by_target[0]] >= WARP
+        and not _is_best_flat(builder, work, by_target)
+    ):
         return Plane(by_target[1:], by_target[:1])
     return Plane([], by_target)
+
+
+def _row_widths(length: int) -> list[int]:
+    return [x for x in _ROW_WIDTHS if round_up(length, x) <= _MOST_PADDING * length]
+
+
+def _is_best_flat(builder: LaunchBuilder, work: MapReduceWork, modes: list[int]) -> bool:
+    """Return whether one flat index gives long, wide loads that rows of an odd length would not.
+
+    Otherwise rows are better. A flat index costs each tensor a division for each mode of each element, but
+    with rows, a thread divides once for each row.
+    """
+    order, least = builder.order(modes), builder.bytes_of(work.target) / _MOST_TRANSPOSED_RATIO
+    is_dense = all(len(runs(x, order)) == 1 for x in work.tensors if builder.bytes_of(x) >= least)
+    length = builder.extents[modes[0]]
+    is_odd = length * itemsize(number_type(work.target)) % ALIGNMENT != 0 or not _row_widths(length)
+    return is_dense and is_odd and not any(x.dtype == COUNTER for x in work.sources)
 
 
 def fastest_mode(tensor: ScalarTensor, modes: list[int]) -> int | None:
@@ -225,9 +249,22 @@ def _plane_tile(builder: LaunchBuilder, work: MapReduceWork) -> Tile:
     """Return a tile that is as square as the plane allows. Its m is the columns, and its k the rows."""
     registers = sum(registers_of(number_type(x)) for x in work.tensors)
     area = _THREADS * _elements(_MOST_ELEMENTS, registers, work.whole_code().length)
-    rows, columns = (power_of_two(builder.size(modes)) for modes in plane_of(builder, work))
+    plane = plane_of(builder, work)
+    rows, columns = (power_of_two(builder.size(modes)) for modes in plane)
     if rows == 1:
         return Tile(area, 1, 1, _WARPS)
+    large = [
+        x
+        for x in work.tensors
+        if 2 * builder.bytes_of(x) >= builder.bytes_of(work.target) / _MOST_TRANSPOSED_RATIO
+    ]
+    if not any(
+        fastest_mode(x, [*plane.columns, *plane.rows]) in plane.rows and any(map(x.stride, plane.columns))
+        for x in large
+    ):
+        widths = [x for x in _row_widths(builder.size(plane.columns)) if x <= area]
+        across = max(min(columns, area // rows), min(columns, widths[0] if widths else WARP))
+        return Tile(across, 1, area // across, _WARPS)
     across = min(columns, max(area // rows, min(WARP, area // _LEAST_ROWS)))
     return Tile(across, 1, area // across, _WARPS)
 
@@ -242,6 +279,7 @@ def _halved(tile: Tile) -> Tile:
     return tile._replace(k=tile.k // 2) if tile.k > 1 else tile._replace(m=tile.m // 2)
 
 
+_NO_SPLIT = Digit(SPLIT, 1)
 _LEAST_MIXED_TERMS = 64  # two operands' fastest modes are mixed only in a step with room for a run of each
 
 
@@ -264,6 +302,8 @@ class ReductionTiling(NamedTuple):
     steps: RuntimeInt  # that take them all
     chain: int | None  # steps in each block of a long float32 sum's blocked summation
     index_type: Type
+    is_one_step: bool
+    is_ragged: bool  # whether the last step passes the last term
 
 
 def lower(builder: LaunchBuilder, contraction: Contraction, choice: Choice, gpu: Gpu) -> None:
@@ -271,11 +311,22 @@ def lower(builder: LaunchBuilder, contraction: Contraction, choice: Choice, gpu:
     work = work_of(contraction, contraction.expr)
     if not work.terms:
         return _launch_plane(builder, work, choice.tile)
-    if choice.splits == 1:
-        return _launch_reduction(builder, work, choice.tile)
-    builder.extents[SPLIT] = choice.splits
-    partial, combining = work.split(builder, SPLIT)
-    _launch_reduction(builder, partial, choice.tile, choice.splits)
+    _launch_split(builder, work, choice.tile, choice.splits, gpu)
+
+
+def add_reduction(builder: LaunchBuilder, work: MapReduceWork, gpu: Gpu, most_splits: int) -> None:
+    """Add the launches of some work that reduces, with the default tile."""
+    tile = reducing_tile(builder, work, gpu)
+    splits = reduce.splits_for(tile, builder.size(work.outputs), builder.size(work.terms), gpu, most_splits)
+    _launch_split(builder, work, tile, splits, gpu)
+
+
+def _launch_split(builder: LaunchBuilder, work: MapReduceWork, tile: Tile, splits: int, gpu: Gpu) -> None:
+    if splits == 1:
+        return _launch_reduction(builder, work, tile)
+    mode = builder.new_mode(splits)
+    partial, combining = work.split(builder, mode)
+    _launch_reduction(builder, partial, tile, Digit(mode, splits))
     combine(builder, combining, gpu)
 
 
@@ -293,8 +344,8 @@ def _launch_plane(builder: LaunchBuilder, work: MapReduceWork, tile: Tile) -> No
     orders = rows, columns = [builder.order(modes) for modes in plane_of(builder, work)]
     tiles_across = ceil_div(size_of(columns), tile.m)
     arguments = (
-        _operand_views(work.tensors[:-1], work.sources, orders, (tile.k, tile.m), tile.warps),
-        numbers_view(work.target, orders),
+        operand_views(work.tensors[:-1], work.sources, orders, (tile.k, tile.m), tile.warps),
+        numbers_view(work.target, orders, _whole_axes(orders, (tile.k, tile.m))),
         work.whole_code(),
         PlaneTiling(tile.k, tile.m, variable(tiles_across), builder.index_type(work.tensors, orders)),
     )
@@ -304,17 +355,22 @@ def _launch_plane(builder: LaunchBuilder, work: MapReduceWork, tile: Tile) -> No
 
 
 def _launch_reduction(
-    builder: LaunchBuilder, work: MapReduceWork, tile: Tile, splits: int = 1, name: str = "elementwise"
+    builder: LaunchBuilder,
+    work: MapReduceWork,
+    tile: Tile,
+    split: Digit = _NO_SPLIT,
+    name: str = "elementwise",
 ) -> None:
+    splits = split.extent
     outputs, terms = order_of_outputs(builder, as_sum(work), tile), _order_of_terms(builder, work, tile)
     terms_are_fast = as_sum(work).terms_are_fast(builder)
     if terms_are_fast:
-        operands = _operand_views(work.operands, work.sources, [outputs, terms], (tile.m, tile.k), tile.warps)
+        operands = operand_views(work.operands, work.sources, [outputs, terms], (tile.m, tile.k), tile.warps)
     else:
-        operands = _operand_views(work.operands, work.sources, [terms, outputs], (tile.k, tile.m), tile.warps)
+        operands = operand_views(work.operands, work.sources, [terms, outputs], (tile.k, tile.m), tile.warps)
 
     def result(tensor: ScalarTensor) -> KernelView:
-        return numbers_view(tensor, [outputs, [Digit(SPLIT, splits)]], unmasked=[1])
+        return numbers_view(tensor, [outputs, [split]], unmasked=[1])
 
     steps = ceil_div(size_of(terms), tile.k)
     several_chains = steps > 2 * SUM_BLOCK * splits  # in each block
@@ -326,6 +382,8 @@ def _launch_reduction(
         steps=variable(steps),
         chain=SUM_BLOCK if work.loses_late_terms and several_chains else None,
         index_type=builder.index_type(work.tensors, [outputs, terms]),
+        is_one_step=False,
+        is_ragged=size_of(terms) % tile.k != 0,
     )
     arguments = (
         operands,
@@ -356,15 +414,20 @@ def _order_of_terms(builder: LaunchBuilder, work: MapReduceWork, tile: Tile) -> 
     return order
 
 
-def _operand_views(
+def operand_views(
     tensors: Sequence[ScalarTensor],
     sources: Sequence[OperandType],
     orders: Sequence[Order],
-    sides: tuple[int, int],
+    sides: Sequence[int],
     warps: int,
+    whole: Sequence[bool] = (),
 ) -> tuple[KernelView, ...] | None:
-    """Return the operands' views by a tile's rows and columns, or None if there are no operands."""
-    views = [_operand_view(x, orders, sides, warps * WARP) for x in tensors]
+    """Return the operands' views by a tile's rows and columns, or None if there are no operands.
+
+    `whole` says of each axis that no tile passes its end. By default that is so if the tiles divide it.
+    """
+    unmasked = [axis for axis, x in enumerate(whole) if x] if whole else _whole_axes(orders, sides)
+    views = [_operand_view(x, orders, sides, warps * WARP, unmasked) for x in tensors]
     for i, source in enumerate(sources):
         if source.dtype == COUNTER:
             views[i] = broadcast_along(numbers_view(tensors[i], orders), (0, 1))._replace(access="count")
@@ -373,12 +436,17 @@ def _operand_views(
     return tuple(views) or None
 
 
+def _whole_axes(orders: Sequence[Order], sides: Sequence[int]) -> list[int]:
+    """Return the axes that need no mask, since their tiles end where they do."""
+    return [axis for axis, order in enumerate(orders) if size_of(order) % sides[axis] == 0]
+
+
 def _operand_view(
-    tensor: ScalarTensor, orders: Sequence[Order], sides: tuple[int, int], threads: int
+    tensor: ScalarTensor, orders: Sequence[Order], sides: Sequence[int], threads: int, unmasked: Sequence[int]
 ) -> KernelView:
     rows, columns = map(modes_of, orders)
     has = [any(map(tensor.stride, modes)) for modes in (rows, columns)]
-    view = numbers_view(tensor, orders)
+    view = numbers_view(tensor, orders, unmasked)
     # What lacks an axis is loaded as a row, a column or a scalar. But a load of an element for each thread
     # has a layout of its own, to which Triton might convert the larger tiles.
     is_small = not any(has) or (not all(has) and sides[has.index(True)] < threads)

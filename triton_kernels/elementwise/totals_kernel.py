@@ -59,13 +59,11 @@ def add_term(totals: tl.tuple, code: tl.tuple, operands: tl.tuple, reduction: tl
 @triton.jit
 def extreme(tile: tl.tensor, AXIS: tl.constexpr, LEAST: tl.constexpr) -> tl.tensor:
     """Return the largest or the least along an axis. Triton's own skip a NaN, which here must win."""
-    is_nan = tile != tile
-    numbers = tl.where(is_nan, 0, tile)
-    found = tl.min(numbers, AXIS, keep_dims=True) if LEAST else tl.max(numbers, AXIS, keep_dims=True)
-    if tile.dtype.is_floating():
-        nan = tl.sum(tl.where(is_nan, tile, 0), AXIS, keep_dims=True)
-        found = tl.where(nan != nan, nan, found)
-    return found.to(tile.dtype)
+    if LEAST:
+        found = tl.reduce(tile, AXIS, minimum, keep_dims=True)
+    else:
+        found = tl.reduce(tile, AXIS, maximum, keep_dims=True)
+    return found
 
 
 @triton.jit

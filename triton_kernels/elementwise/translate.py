@@ -27,6 +27,7 @@ _TRUTH = "int32"  # holds a bool as 0 or 1, since a thread has few registers of 
 _BOOLEAN = {"add": "or", "multiply": "and"}
 # Up to these, a constant power is multiplied out.
 _MOST_REAL_POWER = 4  # each multiplication of floats adds half an ulp
+_HALF_POWERS = (0.5, 1.5, 2.5)  # of a squared distance, as potentials and forces have them
 _MOST_INTEGER_POWER = 99  # a dozen multiplications at most, where a loop would take a turn for each bit
 
 
@@ -36,8 +37,13 @@ def held_as(dtype: str) -> str:
 
 
 @lru_cache(256)
-def translate(expr: ScalarExpr, sources: tuple[OperandType, ...], factored: bool = False) -> Code:
-    """Return an expression's code.
+def translate(
+    expr: ScalarExpr,
+    sources: tuple[OperandType, ...],
+    factored: bool = False,
+    results: tuple[int, ...] = (-1,),
+) -> Code:
+    """Return the code of an expression's value, or of those at the positions `results`.
 
     With `factored`, the expression ends in a real product, and the code's results are the two factors.
     """
@@ -56,6 +62,8 @@ def translate(expr: ScalarExpr, sources: tuple[OperandType, ...], factored: bool
             value = _number(writer, op)
         elif op.function == "cast":
             value = _cast(arguments[0], op.dtype)
+        elif op.function == "rounded":
+            value = _parts(arguments[0])[0].to(op.text).to(op.dtype)
         elif op.function == "where":
             value = _where(*arguments)
         elif op.function == "power" and (exponent := _small_exponent(expr, op)) is not None:
@@ -69,8 +77,9 @@ def translate(expr: ScalarExpr, sources: tuple[OperandType, ...], factored: bool
         else:
             value = _real_function(op, [x for x in arguments if isinstance(x, CodeValue)])
         values.append(value)
-    last = [values[x] for x in factors_of(expr)] if factored else values[-1:]
-    return writer.code([part for x in last for part in _parts(x)])
+    if factored:
+        return writer.code([_parts(values[x])[0] for x in factors_of(expr)])
+    return writer.code([_parts(values[x])[part] for x in results for part in (0, -1)])
 
 
 def factors_of(expr: ScalarExpr) -> tuple[int, ...]:
@@ -101,7 +110,7 @@ def _gather(
 
 
 def _read(op: ScalarOp, source: OperandType, read_part: Callable[[int, str], CodeValue]) -> CodeNumber:
-    dtype, conjugate, _ = source
+    dtype, conjugate = "int64" if source.dtype == COUNTER else source.dtype, source.conjugate
     first = read_part(0, held_as(dtype))
     if dtype == "bool":  # any byte but 0 gives 1. After a comparison, ptxas would go on in predicates
         first = (first + 255).apply("shift_right", 8)
@@ -222,7 +231,8 @@ def _small_exponent(expr: ScalarExpr, power: ScalarOp) -> float | None:
     if is_integral(power.dtype):
         return value if 0 <= value <= _MOST_INTEGER_POWER else None
     most = complex_functions.MOST_MULTIPLIED if is_complex(power.dtype) else _MOST_REAL_POWER
-    return value if abs(value) == 0.5 or (abs(value) <= most and value == int(value)) else None
+    roots = (0.5,) if is_complex(power.dtype) else _HALF_POWERS
+    return value if abs(value) in roots or (abs(value) <= most and value == int(value)) else None
 
 
 def _constant_power(base: CodeNumber, exponent: float) -> CodeNumber:
@@ -233,6 +243,12 @@ def _constant_power(base: CodeNumber, exponent: float) -> CodeNumber:
         return base.apply("sqrt_rn")
     if exponent == -0.5:  # unlike their roots, the powers of -0.0 and -inf are those of 0.0 and inf
         return where(base.equals(-inf), 0, 1 / abs(base.apply("sqrt_rn")))
+    if exponent % 1:
+        root, size = base.apply("sqrt_rn"), abs(base)
+        power = abs(root) if exponent > 0 else 1 / abs(root)
+        for _ in range(int(abs(exponent))):
+            power = power * size if exponent > 0 else power / size
+        return where(base.equals(-inf), inf if exponent > 0 else 0, power)
     # The reciprocal comes first, so that a subnormal result does not come of an infinite one.
     base = 1 / base if exponent < 0 else base
     return _by_squaring(base, int(abs(exponent))) if exponent else base.like(1)

@@ -67,6 +67,7 @@ def interpret(launch: Launch, addresses: Sequence[int]) -> None:
             scope.set_attr(builder, "binary_op", _binary)
             scope.set_attr(builder, "create_dot", _dot)
             scope.set_attr(tl, "inline_asm_elementwise", _move)
+            scope.set_attr(tl, "reduce", _extreme)
             for name, function in _LIBDEVICE.items():
                 scope.set_attr(libdevice, name, partial(_call, function))
             builder.set_grid_dim(*launch.grid, 1)
@@ -117,6 +118,12 @@ def _move(assembly: str, constraints: str, arguments: Sequence[Any], *_: Any) ->
     """Stand in for inline assembly. The kernels' only assembly is a move."""
     (value,) = arguments
     return value
+
+
+def _extreme(tile: Any, axis: int, combine: Any, keep_dims: bool) -> Any:
+    """Stand in for `tl.reduce`, which would call `maximum` or `minimum` once for each element."""
+    data = getattr(np, combine.fn.__name__).reduce(tile.handle.data, int(axis), keepdims=keep_dims)
+    return tl.tensor(interpreter.TensorHandle(data, tile.dtype), tl.block_type(tile.dtype, list(data.shape)))
 
 
 def _call(function: Any, first: Any, second: Any = None) -> Any:

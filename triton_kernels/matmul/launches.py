@@ -30,6 +30,7 @@ from .layout import (
     COLUMNS,
     ROWS,
     Free,
+    ProductOrders,
     access,
     orders_for,
     packs_along_free,
@@ -224,14 +225,21 @@ def lower(builder: LaunchBuilder, product: MatrixProduct, choice: Choice, gpu: G
 class MatmulLaunches:
     """A builder of one choice's views and launches. `i` is ROWS or COLUMNS throughout."""
 
-    def __init__(self, builder: LaunchBuilder, product: MatrixProduct, choice: Choice, gpu: Gpu) -> None:
+    def __init__(
+        self,
+        builder: LaunchBuilder,
+        product: MatrixProduct,
+        choice: Choice,
+        gpu: Gpu,
+        orders: ProductOrders | None = None,
+    ) -> None:
+        """Start a product. A kernel that has several gives the `orders` that they share."""
         self.builder, self.product, self.choice, self.gpu = builder, product, choice, gpu
-        builder.extents[SPLIT] = choice.splits
-        self.orders = orders_for(builder, product, choice)
+        self.orders = orders or orders_for(builder, product, choice)
         self.sides = product.rows, product.columns
         self.free = self.orders.m.loaded, self.orders.n.loaded
         self.k = size_of(self.orders.k)
-        self.skew = skew_for(product, choice, self.orders)
+        self.skew = 1 if orders else skew_for(product, choice, self.orders)
         rows, columns = map(size_of, self.free)
         self.tiles_m = round_up(ceil_div(rows, choice.tile.m), self.skew)
         self.tiles_n = ceil_div(columns, choice.tile.n)
@@ -241,6 +249,7 @@ class MatmulLaunches:
     def add_all(self) -> None:
         builder, output, choice = self.builder, self.product.output, self.choice
         modes = output.fastest_first(output.strides)
+        builder.extents[SPLIT] = choice.splits
         if choice.splits > 1:
             partial = builder.dense(accumulator(self.product.compute), [*modes, SPLIT])
             self.add_product(partial)
@@ -377,7 +386,8 @@ class MatmulLaunches:
 
     def packed(self, i: int) -> KernelView:
         """Add the launches that pack an operand, and return the view of the copy."""
-        free, k, batch, dtype = self.free[i], self.orders.k, self.orders.batch, self.product.compute
+        free, k, dtype = self.free[i], self.orders.k, self.product.compute
+        batch = [x for x in self.orders.batch if self.sides[i].tensor.stride(x.mode)]
         if packs_along_free(i, self.choice.method):
             packed = pack(self.builder, self.sides[i], free, [*k, *batch], dtype, self.gpu)
             return self.matrix(packed.tensor, i, packed.row, k)

@@ -10,6 +10,7 @@ from ....planner.dtypes import accumulator, double, is_complex, itemsize
 from ....planner.options import KernelOptions
 from ....planner.promotion import promote
 from ....planner.steps.contraction import Contraction, Strided, dense_strides
+from ....planner.steps.parts import best_halving, blocked_modes, inner_bytes, separate_parts
 from ..host_device import HostDevice
 from ..sequence import KernelCallable
 from .matmul import MAX_SUM_BLOCK, suits_blas
@@ -29,18 +30,11 @@ _SHORT_EXTENT = 16  # a mode up to this is halved last, since thin blocks are sl
 
 class CpuDevice(HostDevice):
     name = "cpu"
+    block_bytes = 4 << 20  # a few of these fit a shared cache, and outlast the Python that starts each step
 
     def prepare(
         self, contraction: Contraction, options: KernelOptions, scratch: int, runs: float = 1
     ) -> KernelCallable:
-        if contraction.action:
-            from .actions import action_callable  # imported late, to keep start-up fast
-
-            return _quietly(action_callable(contraction))
-        if contraction.expr:
-            from .map_reduce import expr_callable  # imported late, to keep start-up fast
-
-            return _quietly(expr_callable(contraction))
         return _quietly(_within(scratch, contraction))
 
     def prepare_scaled(
@@ -67,6 +61,8 @@ def _blocked(
 
     The parts have few distinct shapes, so `known` memoises their callables.
     """
+    if contraction not in known and not contraction.is_product:
+        known[contraction] = _of_no_product(contraction, scratch, known)
     if contraction not in known and contraction.blend:
         known[contraction] = _unblended(contraction, scratch, known)
     if contraction not in known and (lone := _lone_sum(contraction)):
@@ -84,6 +80,44 @@ def _blocked(
         else:
             known[contraction] = step.run
     return known[contraction]
+
+
+def _of_no_product(
+    step: Contraction, scratch: int, known: dict[Contraction, KernelCallable]
+) -> KernelCallable:
+    """Return the callable of a step that is no sum of products. The imports are late, to keep start-up fast."""
+    if step.parts:
+        return _part_by_part(step, scratch, known)
+    if step.action:
+        from .actions import action_callable
+
+        return action_callable(step)
+    from .map_reduce import expr_callable
+
+    return expr_callable(step)
+
+
+def _part_by_part(
+    step: Contraction, scratch: int, known: dict[Contraction, KernelCallable]
+) -> KernelCallable:
+    """Return the callable of a fused step, split until the values between its parts fit the cache.
+
+    A block stays larger where its half would read more than it saves, as a product with a long sum does.
+    """
+    sizes = inner_bytes(step)
+    if max(sizes) > _CACHE_BYTES and (halving := best_halving(step, blocked_modes(step))):
+        mode, rereads = halving
+        if rereads <= 1 or sum(sizes) > scratch:
+            return _split(step, mode, step.extents[mode] // 2, scratch, known)
+    parts = [(_blocked(part, scratch, known), slots) for part, slots in separate_parts(step)]
+
+    def run(addresses: Sequence[int]) -> None:
+        inner = [np.empty(size, np.uint8) for size in sizes]
+        addresses = [*addresses, *(x.ctypes.data for x in inner)]
+        for kernel_fn, slots in parts:
+            kernel_fn([addresses[slot] for slot in slots])
+
+    return run
 
 
 def _in_cached_blocks(

@@ -36,6 +36,7 @@ from .tiling import order_calls
 _MOST_ELEMENTS = 1 << 22
 _REDUCTIONS: dict[str, Any] = {"sum": np.add, "max": np.maximum, "min": np.minimum, "logsumexp": np.logaddexp}
 _REDUCTIONS |= {"mean": np.add, "prod": np.multiply, "any": np.logical_or, "all": np.logical_and}
+
 _OF_FLOATS = (
     "exp",
     "log",
@@ -109,13 +110,17 @@ def evaluate(
     >>> evaluate(parse("s += x[i] * x[i] + 1"), {"s": 0, "x": np.arange(3)}, 2, Noise())["s"].item()
     12
     """
+    dtypes = {name: x.dtype.name for name, x in inputs.items() if isinstance(x, np.ndarray)} | dict(
+        dtypes or {}
+    )
     evaluator = _ProgramEvaluator(
-        {name: _widened(x) for name, x in inputs.items()}, noise, sizes or {}, dtypes or {}
+        {name: _widened(x) for name, x in inputs.items()}, noise, sizes or {}, dtypes
     )
     with np.errstate(all="ignore"):
         for _ in range(iterations):
             for statement in statements:
                 evaluator.assign(statement)
+                evaluator.note_dtype(statement)
     return evaluator.variables
 
 
@@ -156,8 +161,16 @@ class _ProgramEvaluator:
     ) -> None:
         self.variables, self._noisy, self._given_sizes = variables, noise.applied, sizes
         self._unsigned = {name: x for name, x in dtypes.items() if x.startswith("uint")}  # as `~` must know
+        # The dtype of each variable that holds an input's floats unchanged.
+        self._stored = {name: x for name, x in dtypes.items() if x in DTYPES and DTYPES[x].kind == "f"}
         self._whole_sizes: dict[str, int] = {}  # the statement's, before its ranges are narrowed
         self._ranges: dict[str, range] = {}
+
+    def note_dtype(self, statement: Statement) -> None:
+        """Record whether a statement has left its target with an input's floats."""
+        dtype = None if statement.updates else self._stored_dtype(statement.value)
+        self._stored.pop(statement.target.name, None)
+        self._stored.update({statement.target.name: dtype} if dtype else {})
 
     def assign(self, statement: Statement) -> None:
         target, function, expression = statement
@@ -285,6 +298,15 @@ class _ProgramEvaluator:
                 found.append(self._unsigned_dtype(x.parts))
         return max(found, key=lambda x: DTYPES[x].itemsize) if found and all(found) else ""
 
+    def _stored_dtype(self, expression: Expression) -> str | None:
+        """Return the dtype of the floats that an expression takes from an input or a cast with no rounding."""
+        if isinstance(expression, Tensor):
+            return self._stored.get(expression.name)
+        function = getattr(expression, "function", "")
+        if function in DTYPES:
+            return function if DTYPES[function].kind == "f" else None
+        return self._stored_dtype(expression.parts[0]) if function in ("abs", "max", "min") else None
+
     def _called(self, call: FunctionCall, cuts: _IndexSlices) -> _IndexedArray:
         arguments = [self._summed(x, x.free, cuts) for x in call.arguments]
         (array, labels), function = arguments[0], call.function
@@ -293,6 +315,10 @@ class _ProgramEvaluator:
             # So that nothing wraps later.
             dtype = "int64" if kind in "iu" and function != "uint64" else function
             return _IndexedArray(_widened(np.asarray(array).astype(numpy_dtype(dtype))), labels)
+        if function in _STEPS:  # as in NumPy, a float32 equals the number that it was made from
+            for i, own in enumerate(map(self._stored_dtype, reversed(call.arguments))):
+                if own and isinstance(arguments[i].array, float | int):
+                    arguments[i] = _IndexedArray(float(numpy_dtype(own).type(arguments[i].array)), ())
         if function == "invert" and np.result_type(array).kind != "b":
             highest = np.iinfo(dtype).max if (dtype := self._unsigned_dtype(call.arguments)) else -1
             return _IndexedArray(highest - array, labels)

@@ -71,6 +71,8 @@ def bound(text, repeat=1, until=None):
         ("y[k] = index(k)", 1, 3, "--size k="),
         ("x[n[k]] = x[k]", 1, 1, "use +="),
         ("x[i+j] = A[i+3,j+4]", 1, 1, "use +="),
+        ("y[k] = h.in.w[k]", 1, 10, "in is a keyword"),
+        ("y[k] = x[k+s]", 1, 12, "write s[()]"),
         ("y[k] = k", 1, 3, "index(k)"),
         ("s = sum(2 * k, k)", 1, 16, "index(k)"),
         ("y[in] = x[in]", 1, 3, "in is a keyword"),

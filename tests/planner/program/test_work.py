@@ -84,10 +84,12 @@ def test_a_denominator_is_not_stored_for_a_product():
     assert "r" in divided.reads and product.op.has_path
 
 
-def test_terms_add_up_in_place():
+def test_terms_add_up_in_place(monkeypatch):
     count, shape = 8, (1024, 1024)
     text = "y[i,j] = " + " + ".join(f"A{n}[i,k] * B[k,j]" for n in range(count)) + "; s = y[i,j] * y[j,i]"
     compiled = bound(text, B=(8, 1024), **{f"A{n}": (1024, 8) for n in range(count)})
+    assert make_plan(compiled.final_phase(0).graph, Options()).peak_bytes < 3.1 * 4 * prod(shape)
+    monkeypatch.setattr("triton_einsum.planner.fusion.LEAST_FUSED_BYTES", float("inf"))
     plan = make_plan(compiled.final_phase(0).graph, Options())
     sums = [x for x in plan.parts if not x.node.op.has_path]
     assert len(sums) == count - 1 and all(x.overwrites for x in sums)

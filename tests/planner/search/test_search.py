@@ -76,7 +76,7 @@ def test_a_scaling_waits_for_the_step_that_can_take_it():
 def test_the_search_counts_on_no_fusion_that_the_kernels_lack(equation, shapes, target):
     plan = plan_einsum(network(equation, shapes), Options(), target=target)
     stage = plan.stages[0].stage
-    steps = stage.order
+    steps = [x for step in stage.order for x in step.parts or [step]]  # a chain is fused after the search
     assert max(len(x.operands) for x in steps) <= 2 + target.most_factors
     as_built = sum(target.contraction_seconds(stage.contraction(x, stage.extents, {})) for x in steps)
     assert as_built == pytest.approx(plan.tree.score().objective, rel=0.1)

@@ -1,0 +1,254 @@
+"""Rewrites reductions that depend on each other as accumulators that one pass over the terms can fill.
+
+`sum(exp(s - logsumexp(s)) * v)` needs the logsumexp before its first term. But for any m,
+
+    exp(s - r) = exp(s - m) * exp(m - r)
+
+and the second factor can leave the sum. So a kernel keeps m as the largest score so far, sums terms that are
+weighted by `exp(s - m)`, and rescales those sums whenever m grows. That is an online softmax. It is found from
+the algebra alone, so it serves each spelling: by a logsumexp, by a maximum and a sum, or with no shift at all.
+"""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..dtypes import HALF_TYPES, is_complex, is_integral
+from .formulas import Formulas, Modes, Reduction, Source
+
+SHIFT = "shift"  # the leaf that is the largest score
+UNROLLED_SIDE = 4  # a matrix with up to this many columns is no work for tensor cores
+
+
+class NoSinglePass(Exception):
+    """The reductions cannot all be computed in one pass over their terms."""
+
+
+class Total(NamedTuple):
+    """A leaf that is one accumulator: `reduce(weight * term * matrix)`, of which any factor may be absent."""
+
+    kind: str  # "sum", "max", "min", "argmax" or "argmin". The last two also keep a `Position`
+    dtype: str
+    term: int | None = None
+    is_weighted: bool = False  # by `exp(score - SHIFT)`
+    matrix: Source | None = None  # the right operand of a product on tensor cores
+    compute: str = ""  # the type in which that product multiplies
+
+
+@dataclass(frozen=True)  # as a tuple, it would equal any other leaf that wraps the same total
+class Position:
+    """A leaf that is the number of the first term that equals a total's extreme."""
+
+    total: Total
+
+
+class SinglePass:
+    """The accumulators of some reductions over the same modes, and a value in terms of those."""
+
+    def __init__(self, formulas: Formulas, reductions: Sequence[Reduction], root: int) -> None:
+        self._formulas, self._reductions = formulas, reductions
+        self._summed = reductions[-1].summed
+        self.score: int | None = None
+        self.outer: Modes = frozenset()  # the modes that only a matrix has
+        self._values = {x: self._value_of(x) for x in reductions}
+        self.closing = self._closed(root)  # the root, from the totals, SHIFT and operands
+        leaves = formulas.leaves_of(self.closing)
+        self.totals = list(
+            dict.fromkeys(
+                x.total if isinstance(x, Position) else x for x in leaves if isinstance(x, Total | Position)
+            )
+        )
+
+    def _closed(self, position: int) -> int:
+        """Return a value with each reduction replaced by what the accumulators give for it."""
+
+        def value_of(leaf: Hashable) -> int | None:
+            if isinstance(leaf, Reduction) and leaf in self._values:
+                if leaf.kind == "max" and leaf.term == self.score:
+                    return self._shift(leaf)
+                return self._closed(self._values[leaf])
+            if isinstance(leaf, Source | Total | Position) or leaf == SHIFT:
+                return None
+            raise NoSinglePass  # the kernel has that only while it is at a tile
+
+        return self._formulas.substituted(position, value_of)
+
+    def _waits(self, position: int) -> bool:
+        """Return whether a value reads one of the reductions, and so is unknown until the pass is over."""
+        return any(x in self._reductions for x in self._formulas.leaves_of(position))
+
+    def _varies(self, position: int) -> bool:
+        return not self._summed.isdisjoint(self._formulas.modes(position))
+
+    def _total(self, total: Total, reduction: Reduction) -> int:
+        return self._formulas.leaf(total, total.dtype, reduction.kept)
+
+    def _shift(self, reduction: Reduction) -> int:
+        assert self.score is not None
+        return self._formulas.leaf(SHIFT, self._formulas[self.score].dtype, reduction.kept - self.outer)
+
+    def _use_score(self, score: int) -> None:
+        if self.score not in (None, score) or is_complex(self._formulas[score].dtype):
+            raise NoSinglePass
+        self.score = score
+
+    def _value_of(self, reduction: Reduction) -> int:
+        """Return a reduction's value from accumulators, and from the reductions before it."""
+        formulas, term, kind = self._formulas, reduction.term, reduction.kind
+        dtype = formulas[term].dtype
+        if kind == "sum":
+            return self._sum(reduction)
+        if self._waits(term):
+            return self._position_of_extreme(reduction)
+        if kind != "logsumexp":
+            return self._total(Total(kind, dtype, term), reduction)
+        self._use_score(term)
+        shift, weights = self._shift(reduction), self._total(Total("sum", dtype, None, True), reduction)
+        whole = formulas.apply("add", shift, formulas.apply("log", weights))
+        return formulas.apply("where", formulas.apply("isfinite", shift), whole, shift)
+
+    def _sum(self, reduction: Reduction) -> int:
+        formulas, dtype = self._formulas, self._formulas[reduction.term].dtype
+        matrix, outer = self._matrix_of(reduction)
+        inside: list[tuple[int, bool]] = []
+        outside: list[tuple[int, bool]] = []
+        is_weighted = False
+        for factor, divides in self._factors(reduction.term, outer):
+            if matrix and formulas.leaf_at(factor) == matrix:
+                continue
+            if not self._varies(factor) and (self._waits(factor) or outer & formulas.modes(factor)):
+                outside.append((factor, divides))
+            elif not self._waits(factor):
+                inside.append((factor, divides))
+            elif formulas[factor].function == "exp" and not (divides or is_weighted):
+                is_weighted = True
+                outside.append(self._weighted(formulas[factor].arguments[0], reduction))
+            else:
+                raise NoSinglePass
+        term = self._multiplied(inside, dtype) if inside or not is_weighted else None
+        compute = reduction.compute if matrix else ""
+        if matrix and term is None and formulas.dtype_of(matrix) == reduction.nominal in HALF_TYPES:
+            compute = reduction.nominal  # the weights are at most 1, so that they cannot overflow
+        total = self._total(Total("sum", dtype, term, is_weighted, matrix, compute), reduction)
+        return self._multiplied([(total, False), *outside], dtype)
+
+    def _multiplied(self, factors: Sequence[tuple[int, bool]], dtype: str) -> int:
+        value = self._formulas.product([x for x, divides in factors if not divides], dtype)
+        for factor in (x for x, divides in factors if divides):
+            value = self._formulas.ops.apply("divide", dtype, value, factor)
+        return value
+
+    def _factors(self, position: int, outer: Modes, divides: bool = False) -> Iterator[tuple[int, bool]]:
+        """Yield a term's factors, each with whether it divides. What is known at a tile stays one factor.
+
+        A rounding between the factors is dropped, since the value that it would round never exists.
+        """
+        op = self._formulas[position]
+        is_mixed = self._varies(position) and (
+            self._waits(position) or outer & self._formulas.modes(position)
+        )
+        if is_mixed and op.function in ("multiply", "divide"):
+            yield from self._factors(op.arguments[0], outer, divides)
+            yield from self._factors(op.arguments[1], outer, divides != (op.function == "divide"))
+        elif op.function == "rounded" and self._waits(position):
+            yield from self._factors(op.arguments[0], outer, divides)
+        else:
+            yield position, divides
+
+    def _matrix_of(self, reduction: Reduction) -> tuple[Source | None, Modes]:
+        """Return the factor that tensor cores can multiply the rest of a term by, and its own kept modes."""
+        formulas, dtype = self._formulas, self._formulas[reduction.term].dtype
+        factors = [x for x in self._factors(reduction.term, reduction.kept) if self._varies(x[0])]
+        found = []
+        for place, (factor, divides) in enumerate(factors if len(factors) > 1 else ()):
+            others = (formulas.modes(x) for x, _ in factors[:place] + factors[place + 1 :])
+            outer = (formulas.modes(factor) & reduction.kept).difference(*others)
+            leaf = formulas.leaf_at(factor)
+            if isinstance(leaf, Source) and not (divides or formulas.is_counter(leaf)):
+                found.append((formulas.size(outer), outer, leaf))
+        # Of two plain matrices, the one with fewer columns leaves the larger tile to the other.
+        wide = [x for x in found if x[0] > UNROLLED_SIDE]
+        if not wide or is_integral(dtype) or is_complex(dtype):
+            return None, frozenset()
+        _, outer, leaf = min(wide, key=lambda x: x[0])
+        if self.outer not in (frozenset(), outer):
+            raise NoSinglePass
+        self.outer = outer
+        return leaf, outer
+
+    def _weighted(self, exponent: int, reduction: Reduction) -> tuple[int, bool]:
+        """Take `exp(exponent)` as the weight, and return the factor by which it differs from that."""
+        formulas = self._formulas
+        score, rest = self._separated(exponent)
+        if score is None or rest is None:
+            raise NoSinglePass
+        self._use_score(score)
+        subtracted = (
+            self._unrounded(formulas[rest].arguments[0]) if formulas[rest].function == "negative" else rest
+        )
+        normaliser = formulas.leaf_at(subtracted) if subtracted != rest else None
+        if isinstance(normaliser, Reduction) and (normaliser.kind, normaliser.term) == ("logsumexp", score):
+            return self._total(Total("sum", formulas[score].dtype, None, True), normaliser), True
+        return formulas.apply("exp", formulas.apply("add", self._shift(reduction), rest)), False
+
+    def _unrounded(self, position: int) -> int:
+        op = self._formulas[position]
+        return op.arguments[0] if op.function == "rounded" else position
+
+    def _separated(self, position: int) -> tuple[int | None, int | None]:
+        """Return a value as the sum of a part that a tile knows, and a part that is the same for all terms."""
+        formulas = self._formulas
+        if not self._waits(position):
+            return position, None
+        if not self._varies(position):
+            return None, position
+        function, _, arguments, _, _ = formulas[position]
+        if function == "rounded":
+            return self._separated(arguments[0])
+        if function in ("add", "subtract"):
+            (a, b), (c, d) = map(self._separated, arguments)
+            return self._joined(function, a, c), self._joined(function, b, d)
+        if function == "multiply" and not self._waits(arguments[0]):
+            arguments = arguments[::-1]
+        if function in ("multiply", "divide") and not (
+            self._waits(arguments[1]) or self._varies(arguments[1])
+        ):
+            a, b = (
+                x if x is None else formulas.apply(function, x, arguments[1])
+                for x in self._separated(arguments[0])
+            )
+            return a, b
+        raise NoSinglePass
+
+    def _joined(self, function: str, first: int | None, second: int | None) -> int | None:
+        if second is None:
+            return first
+        if first is None:
+            return second if function == "add" else self._formulas.apply("negative", second)
+        return self._formulas.apply(function, first, second)
+
+    def _position_of_extreme(self, reduction: Reduction) -> int:
+        """Match an argmax, which is `min(where((t == max(t)) | isnan(t), start + index, last))`."""
+        formulas = self._formulas
+        function, dtype, arguments, _, _ = formulas[reduction.term]
+        if reduction.kind != "min" or function != "where" or len(self._summed) != 1:
+            raise NoSinglePass
+        is_best, index, last = arguments
+        extreme = next(x for x in formulas.leaves_of(is_best, index, last) if x in self._reductions)
+        assert isinstance(extreme, Reduction)
+        term = extreme.term
+        wanted = formulas.apply("equal_to", term, formulas.reduced(extreme))
+        if not is_integral(formulas[term].dtype):
+            wanted = formulas.apply("bitwise_or", wanted, formulas.apply("isnan", term))
+        summands = formulas[index].arguments if formulas[index].function == "add" else (index,)
+        counting = [formulas.leaf_at(x) for x in summands if self._varies(x) or self._waits(x)]
+        is_counted = len(counting) == 1 and formulas.is_counter(counting[0])
+        is_last = (
+            formulas[last].function == "number" and formulas[last].value == formulas.size(self._summed) - 1
+        )
+        if is_best != wanted or extreme.kind not in ("max", "min") or not (is_counted and is_last):
+            raise NoSinglePass
+        total = Total(f"arg{extreme.kind}", formulas[term].dtype, term)
+        first = formulas.at(index, dict.fromkeys(self._summed, 0))
+        found = formulas.apply("add", formulas.leaf(Position(total), dtype, reduction.kept), first)
+        return formulas.apply("minimum", found, last)
