@@ -1,4 +1,4 @@
-"""The rows of the file and call benchmarks as tables' cells."""
+"""The rows of the file, call and fusion benchmarks as tables' cells."""
 
 from collections.abc import Mapping
 
@@ -6,6 +6,18 @@ from .common import Row
 
 FILE_HEADER = ["job", "by", "seconds", "host MiB", "of einsum's time"]
 CALL_HEADER = ["repeated call", "steps", "us a step", "us a call", "torch.einsum's"]
+FUSED_PEERS = ("torch.compile", "fused attention")
+FUSED_HEADER = ["fused case", "us", *(f"speed-up over {x}" for x in FUSED_PEERS)]
+
+
+def fused_cells(cases: Mapping[str, Row]) -> list[list[str]]:
+    def cell(peer: Row) -> str:
+        return "failed" if "failed" in peer else f"{peer['speedup']:.2f}x" if peer else ""
+
+    return [
+        [name, f"{row['seconds'] * 1e6:.0f}", *(cell(row.get(x, {})) for x in FUSED_PEERS)]
+        for name, row in cases.items()
+    ]
 
 
 def file_cells(jobs: Mapping[str, Row]) -> list[list[str]]:

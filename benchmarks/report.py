@@ -17,7 +17,7 @@ from triton_einsum.runtime.folders import write_text
 from .common import RESULTS, ROOT
 from .hardware.results import Results
 from .hardware.summary import COUNT_HEADER, count_cells, describe_setting
-from .host_figures import CALL_HEADER, FILE_HEADER, call_cells, file_cells
+from .host_figures import CALL_HEADER, FILE_HEADER, FUSED_HEADER, call_cells, file_cells, fused_cells
 from .kernel_figures import HEADER, PEER_NAMES, draw, groups_of
 
 PAGE = ROOT / "docs/performance.md"
@@ -68,6 +68,8 @@ def section(results: Results | None) -> str:
         blocks.append(
             f"<details><summary>Cases in which a peer is faster</summary>\n\n{listed}\n\n</details>"
         )
+    if fused := results.passed("fused"):
+        blocks += ["Fused programs:", _table(FUSED_HEADER, fused_cells(fused))]
     if jobs := results.passed("files"):
         cells = file_cells({name: row["commands"] for name, row in jobs.items()})
         blocks += ["Whole processes, from file to file:", _table(FILE_HEADER, cells)]

@@ -1,4 +1,4 @@
-"""Programs of each kind that is fused, at sizes that suit a test, and the means to fuse them at those sizes."""
+"""Programs of each kind that is fused, and the means to fuse them at sizes that suit a test."""
 
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -77,18 +77,21 @@ CASES = {
     "softmax": Case("accumulate", f"{SCORES}p[h,q,k] = softmax(s[h,q,k] + B[h,q,k], k){ATTEND}"),
     "by hand": Case(
         "accumulate",
-        f"{SCORES}w[h,q,k] = exp(s[h,q,k] - max(s[h,q,k], k)); p[h,q,k] = w[h,q,k] / sum(w[h,q,k], k){ATTEND}",
+        f"{SCORES}w[h,q,k] = exp(s[h,q,k] - max(s[h,q,k], k)); "
+        f"p[h,q,k] = w[h,q,k] / sum(w[h,q,k], k){ATTEND}",
     ),
     "divided last": Case(
         "accumulate",
-        f"{SCORES}w[h,q,k] = exp(2 * (s[h,q,k] - max(s[h,q,k], k))); o[h,q,e] = G[h,q,e] + sum(w[h,q,k] * V[h,k,e], k) / sum(w[h,q,k], k)",
+        f"{SCORES}w[h,q,k] = exp(2 * (s[h,q,k] - max(s[h,q,k], k))); "
+        "o[h,q,e] = G[h,q,e] + sum(w[h,q,k] * V[h,k,e], k) / sum(w[h,q,k], k)",
     ),
     "no shift": Case(
         "accumulate", f"{SCORES}o[h,q,e] = sum(exp(s[h,q,k]) * V[h,k,e], k) / sum(exp(s[h,q,k]), k)"
     ),
     "log-softmax": Case(
         "accumulate",
-        f"{SCORES}c[h,q,k] = s[h,q,k] - max(s[h,q,k], k); p[h,q,k] = exp(c[h,q,k] - log(sum(exp(c[h,q,k]), k))){ATTEND}",
+        f"{SCORES}c[h,q,k] = s[h,q,k] - max(s[h,q,k], k); "
+        f"p[h,q,k] = exp(c[h,q,k] - log(sum(exp(c[h,q,k]), k))){ATTEND}",
     ),
     "grouped": Case("accumulate", "o[h,g,q,e] = softmax(sum(T[h,g,q,d] * K[h,k,d], d) / 5, k) * V[h,k,e]"),
     "self": Case("accumulate", "o[q,f] = softmax(sum(X[q,d] * Y[k,d], d) / 5, k) * Y[k,f]"),
@@ -110,7 +113,8 @@ CASES = {
     "energy": Case("accumulate", "o = sum(1 / sqrt(sum((x[i,p] - x[j,p]) ** 2, p) + 0.5), i, j)"),
     "forces": Case(
         "accumulate",
-        "r[q,k] = sum((x[q,p] - y[k,p]) ** 2, p) + 0.5; o[q,p] = sum(b[k] * (x[q,p] - y[k,p]) / (r[q,k] * sqrt(r[q,k])), k)",
+        "r[q,k] = sum((x[q,p] - y[k,p]) ** 2, p) + 0.5; "
+        "o[q,p] = sum(b[k] * (x[q,p] - y[k,p]) / (r[q,k] * sqrt(r[q,k])), k)",
     ),
     "sinkhorn": Case("accumulate", "o[q] = logsumexp(b[k] - sum((x[q,p] - y[k,p]) ** 2, p), k)"),
     "k-means": Case("accumulate", "o[q] = argmin(sum(abs(X[q,d] - Y[k,d]), d), k)"),
@@ -118,7 +122,8 @@ CASES = {
     "kernel matrix": Case("epilogue", "o[q,k] = exp(-sum((x[q,p] - y[k,p]) ** 2, p))"),
     "layer norm": Case(
         "rows",
-        "m[q] = mean(R[q,k], k); v[q] = mean((R[q,k] - m[q]) ** 2, k); o[q,k] = (R[q,k] - m[q]) / sqrt(v[q] + 1e-5) * b[k]",
+        "m[q] = mean(R[q,k], k); v[q] = mean((R[q,k] - m[q]) ** 2, k); "
+        "o[q,k] = (R[q,k] - m[q]) / sqrt(v[q] + 1e-5) * b[k]",
     ),
     "row softmax": Case("rows", "o[h,q,k] = softmax(B[h,q,k], k)"),
     "column softmax": Case("rows", "o[h,q,k] = B[h,q,k] - logsumexp(B[h,q,k], q)"),
@@ -156,7 +161,7 @@ def fusing_small_jobs():
 
 @contextmanager
 def storing_nothing():
-    """Plan as if each value were oversized, so that all are fused or computed in blocks, whatever that costs."""
+    """Plan as if each value were oversized, so that all are fused or computed in blocks at any cost."""
     sizes = {"_LEAST_OVERSIZED_BYTES": 0.5, "_OVERSIZE": 0, "_RENT_PASSES": 10**12}
     with (
         fusing_small_jobs(),
@@ -169,7 +174,7 @@ def storing_nothing():
 def with_hard_values(name, dtype):
     """A case's inputs with a NaN, both infinities, and a row of scores that is all -inf."""
     inputs = inputs_of(CASES[name].text, dtype)
-    first = next(iter(inputs.values()))
+    first = next(x for x in inputs.values() if x.ndim > 1)
     first[..., 3, 1], first[..., 70, 0], first[..., 150, 2] = np.nan, np.inf, -np.inf
     if "B" in inputs:
         inputs["B"][1, 5] = -np.inf

@@ -29,6 +29,7 @@ PARTS = (
     Part("conformance", "pytest_worker", None, 120),
     Part("tests", "pytest_worker", None, 180),  # one may compile dozens of kernels on busy cores
     Part("kernels", "kernel_worker", 1, 120),  # one case also compiles for those that follow it
+    Part("fused", "fused_worker", 1, 180),  # torch.compile takes up to a minute
     Part("files", "file_worker", 1, 240),  # a job is up to twelve processes on gigabytes
     Part("calls", "call_worker", 1, 60),
 )

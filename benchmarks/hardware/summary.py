@@ -5,7 +5,15 @@ from collections import Counter
 from triton_einsum.planner.text import shorten
 from triton_einsum.runtime.report.tables import table
 
-from ..host_figures import CALL_HEADER, FILE_HEADER, call_cells, file_cells
+from ..host_figures import (
+    CALL_HEADER,
+    FILE_HEADER,
+    FUSED_HEADER,
+    FUSED_PEERS,
+    call_cells,
+    file_cells,
+    fused_cells,
+)
 from ..kernel_figures import HEADER, PEER_NAMES, groups_of
 from .parts import FAILURES, PARTS, PASSED, SKIPPED
 from .results import Results
@@ -51,6 +59,7 @@ def _notes(results: Results) -> list[str]:
                 notes[f"skipped in {part}: {row['reason']}"] += 1
             notes.update(f"doctor: {text}" for text in row.get("warnings", []))
             peers = row.get("commands") or {name: row.get(key, {}) for key, name in PEER_NAMES.items()}
+            peers = peers | {name: row[name] for name in FUSED_PEERS if name in row}
             notes.update(
                 f"{name} failed in {part}: {x['failed']}" for name, x in peers.items() if "failed" in x
             )
@@ -78,6 +87,8 @@ def summary(results: Results) -> str:
     if groups := groups_of(results.rows("kernels")):
         legend = "Speed-ups as geometric means and worst cases, then any target for an H100 or H200:"
         blocks.append([legend, *table(HEADER, [group.cells_with_targets() for group in groups], left=1)])
+    if fused := results.passed("fused"):
+        blocks.append(table(FUSED_HEADER, fused_cells(fused), left=1))
     if jobs := results.passed("files"):
         blocks.append(table(FILE_HEADER, file_cells({x: row["commands"] for x, row in jobs.items()}), left=2))
     if calls := results.passed("calls"):

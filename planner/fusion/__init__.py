@@ -8,7 +8,8 @@ forms     matches that graph with what a kernel can run, with the help of `softm
 
 from ..ir.network import Network
 
-# An op that moves fewer bytes takes little more than its launch, and small launches are batched. Not measured.
+# An op that moves fewer bytes takes little more than its launch, and small launches are batched. Not
+# measured.
 LEAST_FUSED_BYTES = 512 << 10
 
 

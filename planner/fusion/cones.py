@@ -40,8 +40,9 @@ class Instance(NamedTuple):
 class Cone:
     """The instances of a node and of the values that it absorbs. The node keeps its own labels.
 
-    `blocked` has the labels that will be sliced. The others are whole in each slice, so one instance of a value
-    serves all the reads that agree on these. For a single step it is None, and reads must agree on all labels.
+    `blocked` has the labels that will be sliced. The others are whole in each slice, so one instance of a
+    value serves all the reads that agree on these. For a single step it is None, and reads must agree on all
+    labels.
     """
 
     def __init__(self, nodes: Sequence[Node], blocked: Collection[int] | None) -> None:
@@ -121,6 +122,11 @@ class Cone:
                     pending.append(self._instances[key])
         order = {name: place for place, name in enumerate(self._nodes)}
         return sorted(pending, key=lambda x: order[x.node.name])
+
+    def is_single(self, names: Collection[str]) -> bool:
+        """Return whether the cone can be made, with one instance at most of each of these values."""
+        found = [x.node.name for x in self.instances() if x.node.name in names] if self.is_possible else []
+        return self.is_possible and len(set(found)) == len(found)
 
     def as_node(self) -> Node | None:
         """Return the root's node with a `Region` for its op, or None if there can be none."""
@@ -206,9 +212,3 @@ def steps_of(op: Network, path: object = None) -> list[Contraction]:
     """Return an op's steps with no slices."""
     tree = cheapest_tree(op, Options(path=path))
     return unsliced(op, NO_EPILOGUE, tree).stages[0].stage.contractions()
-
-
-def count_of(cone: Cone, names: Collection[str]) -> int:
-    """Return the most instances that any of these values has."""
-    found = [x.node.name for x in cone.instances()]
-    return max(map(found.count, names), default=0)

@@ -1,7 +1,7 @@
 """Estimates by which a fused step is compared with the steps that it would replace. None is measured.
 
-`Target` prices any expression alike. That cannot tell whether a value is cheaper to compute again than to read,
-so these estimates also count an expression's instructions.
+`Target` prices any expression alike. That cannot tell whether a value is cheaper to compute again than to
+read, so these estimates also count an expression's instructions.
 """
 
 from collections.abc import Iterable

@@ -33,7 +33,7 @@ class FlatForm(NamedTuple):
 
 
 class RowForm(NamedTuple):
-    """Reductions along the same modes, each of which may read those before it, and a value that reads them."""
+    """Reductions along the same modes, which may read those before them, and a value that reads them."""
 
     rows: Modes
     terms: Modes
@@ -52,8 +52,9 @@ class Dot(NamedTuple):
 class TileForm(NamedTuple):
     """Values on tiles of rows by columns, which are either stored or accumulated along the columns.
 
-    In `o[h,q,e] = softmax(sum(Q[h,q,d] * K[h,k,d], d), k) * V[h,k,e]`, h is the batch, q the rows, k the columns
-    and e the outer modes. It has one `Dot`, which is the score, and two totals: the weights, and those times V.
+    In `o[h,q,e] = softmax(sum(Q[h,q,d] * K[h,k,d], d), k) * V[h,k,e]`, h is the batch, q the rows, k the
+    columns and e the outer modes. It has one `Dot`, which is the score, and two totals: the weights, and
+    those times V.
     """
 
     batch: Modes
@@ -159,7 +160,7 @@ def _with_tile_values(formulas: Formulas, position: int, accumulated: Modes | No
 
 
 def _as_dot(formulas: Formulas, reduction: Reduction) -> int:
-    """Return a product of two operands as a `Dot` times its other factors, and any other reduction as it is."""
+    """Return a product of two operands as a `Dot` times its other factors, or else the reduction itself."""
     dtype, inside, outside, pending = formulas[reduction.term].dtype, [], [], [reduction.term]
     while pending:
         position = pending.pop()
@@ -181,7 +182,7 @@ def _as_dot(formulas: Formulas, reduction: Reduction) -> int:
 
 
 def _shared_along(formulas: Formulas, form: TileForm, kept: Modes) -> Modes:
-    """Return the short kept modes along which most of a term's work is the same, as for the parts of a force."""
+    """Return the short kept modes along which most of a term's work is the same, as in a force."""
     needed = formulas.needed(*form.at_tile)
     varying = [formulas.modes(x) for x in needed if formulas[x].arguments]
     found: set[int] = set()
@@ -195,7 +196,7 @@ def _shared_along(formulas: Formulas, form: TileForm, kept: Modes) -> Modes:
 
 
 def _with_sides(formulas: Formulas, form: TileForm, domain: Modes, may_be_columns: Modes) -> TileForm:
-    """Divide the modes of `domain` so that each operand of a product has the rows or the columns, not both."""
+    """Divide the modes of `domain` so that no operand of a product has both the rows and the columns."""
     leaves = formulas.leaves_of(*form.at_tile)
     values = [x for x in leaves if isinstance(x, Dot | Reduction)]
     sources = formulas.sources_of(*form.at_tile)

@@ -174,7 +174,7 @@ class Formulas:
     def extracted(
         self, positions: Sequence[int], leaves: Sequence[Hashable]
     ) -> tuple[ScalarExpr, tuple[int, ...]]:
-        """Return the expression of some values, whose operands are these leaves, and each value's place in it."""
+        """Return the expression of some values, whose operands are these leaves, and their places in it."""
         new = {old: place for place, old in enumerate(self.needed(*positions))}
         ops = [
             op._replace(operand=leaves.index(self.leaves[op.operand]))

@@ -33,15 +33,15 @@ from ..search.best_tree import EXACT_OPERANDS
 from ..steps.parts import least_scratch
 from ..target import H200
 from . import is_large
-from .cones import Cone, count_of, fits_in_step, steps_of
+from .cones import Cone, fits_in_step, steps_of
 from .costs import priced_forms, step_seconds
 from .forms import FlatForm
 
 # None of these is measured.
 _OVERSIZE = 4  # a value is oversized if it has so many times the bytes of each input and output
 _LEAST_OVERSIZED_BYTES, _ALWAYS_OVERSIZED_BYTES = 8 << 20, 1 << 30
-# Memory is worth time too. Storing an oversized value is priced as so many more passes over it, which is about
-# what the backward pass of attention needs to compute its scores again in float64.
+# Memory is worth time too. Storing an oversized value is priced as so many more passes over it, which is
+# about what the backward pass of attention needs to compute its scores again in float64.
 _RENT_PASSES = 8
 _MOST_RENT_FACTOR = 4  # by which that price grows for a value that is still larger
 _LEAST_SLICE_SHARE = 0.25  # of the limit, that a fused op's least slice may take. Kept values take a half
@@ -161,12 +161,8 @@ class _Rounds:
             if not all(fits_in_step(x.op) for x in cone):
                 return _Priced(inf)
             joined = Cone(cone, None)
-            node = joined.as_node()
-            return (
-                _price_of_step(node.op, self._limit)
-                if node and count_of(joined, single) <= 1
-                else _Priced(inf)
-            )
+            node = joined.as_node() if joined.is_single(single) else None
+            return _price_of_step(node.op, self._limit) if node else _Priced(inf)
 
         large = {x.name for x in self._nodes if is_large(x.op, self._limit)}
         search = _Search(self._nodes, self._outputs, price, self._rent, large)
@@ -179,7 +175,7 @@ class _Rounds:
             if len(cone) == 1:
                 return _Priced(_streamed_seconds(cone[0].op))
             joined = {blocked: Cone(cone, blocked) for blocked in _subsets(cone[-1].op)}
-            regions = {x: y.as_node() for x, y in joined.items() if count_of(y, single) <= 1}
+            regions = {x: y.as_node() for x, y in joined.items() if y.is_single(single)}
             best = _Priced(inf)
             # Slices only add to the time, so a region that is too slow whole need not be sliced.
             # Of equal ones, that with the most labels has the smallest blocks.
@@ -332,7 +328,7 @@ class _Search:
         return self._prices[root, cone]
 
     def _hoards(self, nodes: Sequence[Node]) -> bool:
-        """Return whether a cone needs more large values at once than its nodes did, as a sum of many products would."""
+        """Return whether a cone needs more large values at once than its nodes did, as a long sum would."""
         largest, names = max(x.op.result.bytes for x in nodes), {x.name for x in nodes}
         made = [
             {x for x in node.reads if x in self._nodes and 2 * self._nodes[x].op.result.bytes >= largest}
@@ -396,9 +392,10 @@ class _Search:
 class _Ties:
     """Keeps a maximum equal to the term that it was taken from.
 
-    An argmax, the gradient of a maximum, and a program such as `s[k] == max(s[k], k)` compare the two. Another
-    kernel may round the term differently. So a cone that computes the terms again, and depends on their
-    maximum, also computes the maximum again, from the same instance of them. The same holds for a minimum.
+    An argmax, the gradient of a maximum, and a program such as `s[k] == max(s[k], k)` compare the two.
+    Another kernel may round the term differently. So a cone that computes the terms again, and depends on
+    their maximum, also computes the maximum again, from the same instance of them. The same holds for a
+    minimum.
     """
 
     def __init__(self, nodes: Mapping[str, Node]) -> None:
@@ -423,7 +420,7 @@ class _Ties:
         return {x for x in found if not is_integral(self._nodes[x].op.result.dtype)}
 
     def _tied(self, root: str, cone: Collection[str]) -> Iterator[tuple[str, set[str]]]:
-        """Yield each extreme that the root depends on and whose terms the cone has, with the values between."""
+        """Yield each extreme that the root needs and whose terms the cone has, with the values between."""
         for extreme in dict.fromkeys(x for name in cone for x in self._extremes.get(name, ()) if x != root):
             least, first = prod(self._nodes[extreme].op.shape), self._terms[extreme].intersection(cone)
             # A smaller value, such as a loss, no longer holds each of the extremes.

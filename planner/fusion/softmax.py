@@ -5,8 +5,9 @@
     exp(s - r) = exp(s - m) * exp(m - r)
 
 and the second factor can leave the sum. So a kernel keeps m as the largest score so far, sums terms that are
-weighted by `exp(s - m)`, and rescales those sums whenever m grows. That is an online softmax. It is found from
-the algebra alone, so it serves each spelling: by a logsumexp, by a maximum and a sum, or with no shift at all.
+weighted by `exp(s - m)`, and rescales those sums whenever m grows. That is an online softmax. It is found
+from the algebra alone, so it serves each spelling: by a logsumexp, by a maximum and a sum, or with no shift
+at all.
 """
 
 from collections.abc import Hashable, Iterator, Sequence
@@ -196,7 +197,7 @@ class SinglePass:
         return op.arguments[0] if op.function == "rounded" else position
 
     def _separated(self, position: int) -> tuple[int | None, int | None]:
-        """Return a value as the sum of a part that a tile knows, and a part that is the same for all terms."""
+        """Return a value as the sum of a part that a tile knows, and one that is the same for all terms."""
         formulas = self._formulas
         if not self._waits(position):
             return position, None

@@ -20,7 +20,8 @@ class Member(NamedTuple):
 class Region(Network):
     """Some members, of which the last makes the result. Only plans have regions, so it has no derivatives.
 
-    A region of one step runs as one fused kernel. Any other runs its members one after another, on each slice.
+    A region of one step runs as one fused kernel. Any other runs its members one after another, on each
+    slice.
     """
 
     members: tuple[Member, ...]

@@ -49,8 +49,8 @@ def disk_bytes(
 ) -> int:
     """Return the most bytes of temporary files that a program has at once.
 
-    A value between two phases lies in a file unless it is `on_device`. An iteration writes its new files before
-    it removes the last one's.
+    A value between two phases lies in a file unless it is `on_device`. An iteration writes its new files
+    before it removes the last one's.
     """
     files: dict[str, int] = {}
     most = 0

@@ -31,8 +31,8 @@ class StageStep(NamedTuple):
     action: str = ""  # as in `Contraction` or, in a scaled network, as in `ScanStep`
     lookups: tuple[int, ...] = ()  # the labels that it does not loop over
     parts: tuple["StageStep", ...] = ()  # of a fused step. The nodes between them never exist
-    # In a region, the member that it belongs to, and its operands as it sees them. It may read a node by other
-    # labels than those that the node was made with.
+    # In a region, the member that it belongs to, and its operands as it sees them. It may read a node by
+    # other labels than those that the node was made with.
     member: Network | None = None
     seen: tuple[StageTensor, ...] = ()
 

@@ -30,6 +30,7 @@ from .saved_progress import StageProgress
 
 FORMAT, VERSION = "triton-einsum checkpoint", 3
 _DATA_FILES = r"stage-\d+\.npy|(done|sum)-\d+-\d+"
+_BLOCK_BYTES = 512  # the unit of `st_blocks`
 
 
 class Checkpoint:
@@ -129,10 +130,12 @@ class Checkpoint:
         self._stages = plan.stages
 
     def require_room(self, size: int) -> None:
-        """Refuse a disk that is too full. The files of an earlier run count as room, since they are used again."""
-        require_disk(
-            self.folder, max(0, size - sum(x.stat().st_size for x in self.folder.glob("stage-*.npy")))
-        )
+        """Refuse a disk that cannot hold every stage's file, since none is released.
+
+        The blocks that an earlier run has written count as room. The rest of its files is sparse.
+        """
+        written = sum(x.stat().st_blocks * _BLOCK_BYTES for x in self.folder.glob("stage-*.npy"))
+        require_disk(self.folder, max(0, sum(x.stage.network.result.bytes for x in self._stages) - written))
 
     def stage_file(self, number: int, operand: Operand) -> FileArray:
         """Return a stage's output. If it is missing or has the wrong size, start it again."""

@@ -19,6 +19,7 @@ UNITS = [
     r"conformance .*launcher\[matmul-square\]",
     "kernels (tccg float(32|64) ccsd_00|ttc float32 ttc_00|applied tucker_core)",
     "kernels batch_matmul .*b1v128-m1-k1024",
+    "fused causal",
     "files (2048-square$|four-index)",
     "calls ij",
 ]
@@ -30,6 +31,7 @@ def pretend_peers(hardware, modules):
     driver = Path(hardware.environment["GPUSIM_FOLDER"], "libcuda.so.1")
     command = ["g++", "-std=c++17", "-shared", "-fPIC", "-o", library, PRETEND / "cutensor.cpp", driver]
     subprocess.run(command, check=True)
+    hardware.environment["TORCHDYNAMO_DISABLE"] = "1"  # torch.compile would build C++ for a minute
     (modules / "cupy.py").write_text("raise ImportError('not here')")
 
 
@@ -38,7 +40,7 @@ def test_from_the_doctor_to_the_page(hardware, modules, tmp_path):
     parts = [part.name for part in PARTS if part.name != "tests"]  # which differs only in its files
     done = hardware(*reversed(parts), "--small", "--only", "|".join(UNITS), "--commit", "abc123")
     results = Results.load(tmp_path / "rehearsal.json")
-    assert list(results.parts) == parts == ["doctor", "conformance", "kernels", "files", "calls"]
+    assert list(results.parts) == parts == ["doctor", "conformance", "kernels", "fused", "files", "calls"]
     assert all(results.passed(part) for part in parts)
     assert results.commit == "abc123" and results.missing == {"CuPy": "not here"}
     assert results.setting["versions"]["cuTENSOR"] == "2.0.1"
@@ -51,6 +53,8 @@ def test_from_the_doctor_to_the_page(hardware, modules, tmp_path):
     assert "64F" in kernels.pop("tccg float64 ccsd_00")["cutensor"]["failed"]
     assert [row["cutensor"]["error"] < 1e-7 for row in kernels.values() if "cutensor" in row] == [True] * 3
     assert results.passed("files")["2048-square"]["commands"]["torch"]["seconds"] > 0
+
+    assert results.passed("fused")["causal-attention"]["fused attention"]["speedup"] > 0
 
     page = Path(shutil.copy(report.PAGE, tmp_path))
     assert CliRunner().invoke(report.main, [f"{tmp_path}/rehearsal.json", f"--page={page}"]).exit_code == 0

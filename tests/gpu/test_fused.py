@@ -1,6 +1,7 @@
 """Fused steps as compiled kernels, against float64 and against the separate steps on the CPU."""
 
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ from ..fusions import (
     with_hard_values,
 )
 from ..programs import RandomProgram, assert_program
-from ..support import relative_error, some
+from ..support import some
 from .machine import REAL_GPU, simulator_only
 
 DTYPES = ["float32", "bfloat16", "float64", "float16"]
@@ -87,11 +88,24 @@ def test_rows_of_any_length(gpu, rows, length):
     assert assert_fused(gpu, text, inputs_of(text, "float32", q=rows, k=length)) == ["rows"]
 
 
-@pytest.mark.parametrize("name", some(["attention", "loss", "forces", "layer norm"], 4))
-def test_the_base_set_runs_the_parts(gpu, name):
+def test_the_base_set_runs_the_parts_of_a_chain(gpu):
+    text = CASES["chain"].text
+    assert "accumulate" not in assert_fused(gpu, text, inputs_of(text, "float32"), specialize="never")
+
+
+def with_no_fused_kernel(device, text, inputs):
+    with mock.patch("triton_einsum.triton_kernels.fused.family.choices", return_value=[]):
+        return run_fused(device, text, inputs, specialize="always", memory_limit=1 << 20)
+
+
+@pytest.mark.parametrize("name", some(["loss", "attention", "forces"], 3))
+def test_without_a_kernel_the_parts_run_in_blocks(gpu, name):
+    """Its sizes are its own, since a process keeps the choices that it has made."""
     text = CASES[name].text
-    launched = assert_fused(gpu, text, inputs_of(text, "float32"), specialize="never")
-    assert CASES[name].kernel not in launched
+    inputs = inputs_of(text, "float64", q=501)
+    (got,) = gpu.call(with_no_fused_kernel, text, inputs).values()
+    assert_as_accurate(got, run_unfused(CpuDevice(), text, inputs)["o"], text, inputs)
+    assert "accumulate" not in gpu.kernels() and len(gpu.launched) > 4
 
 
 @pytest.mark.parametrize("name", some(["causal", "gaussian", "gated"], 3))
@@ -105,7 +119,8 @@ def test_fast_precision_is_tf32(gpu):
     text = CASES["attention"].text
     inputs = inputs_of(text, "float32")
     (got,) = gpu.call(run_fused, text, inputs, specialize="always", precision="fast").values()
-    assert 1e-5 < relative_error(got, run_unfused(CpuDevice(), text, inputs)["o"]) < 2e-3
+    wanted = run_unfused(CpuDevice(), text, inputs)["o"]
+    assert 1e-5 < np.linalg.norm(got - wanted) / np.linalg.norm(wanted) < 2e-3
 
 
 @simulator_only

@@ -116,7 +116,8 @@ class _Recording:
         # A gradient's shape is a constant in an unguarded trace, so every input's shape is checked there.
         self._checked = self.names[: self.inputs] if checks_shapes else []
         saved = saved_values(graph, [self.names[i] for i in varying.wanted])
-        # The nodes that derivatives compute again. A maximum must come from the same terms that it is compared with.
+        # The nodes that derivatives compute again. A maximum must come from the same terms that it is
+        # compared with.
         self._recomputed = [x for x in graph.nodes if x.name not in self._positions]
         if not self._positions.keys() >= set(saved):
             self._recomputed = [

@@ -1,4 +1,4 @@
-"""Compute tiles of products in registers, and store an expression of them or accumulate it along the columns."""
+"""Compute tiles of products in registers, and store an expression of them or reduce it along each row."""
 
 import triton
 import triton.language as tl
@@ -12,7 +12,7 @@ from .totals_kernel import add_tile, empty_state, final_state
 
 @triton.jit
 def fetch_element(view: tl.tuple, batch: tl.tensor, m: tl.tensor, n: tl.tensor, more: tl.tuple) -> tl.tuple:
-    """Load an operand's two parts for these rows and columns, and any `more` indices. A counter has addresses."""
+    """Load an operand's two parts at these rows, columns and `more` indices. A counter gives addresses."""
     stored: tl.constexpr = view.pointer.dtype.element_ty
     if view.access == "count":
         addresses = locate(view, (batch, m[:, None], n[None, :]) + more, 0)[0].to(tl.int64)  # noqa: RUF005
@@ -82,7 +82,7 @@ def add_products(
 def tile_values(
     dots: tl.tuple, loops: tl.tuple, batch: tl.tensor, m: tl.tensor, n: tl.tensor, tiling: tl.tuple
 ) -> tl.tuple:
-    """Return the products' tiles and then those of the plain loops, and what is finite if 3xTF32 was right."""
+    """Return the tiles of the products and of the plain loops, and what is finite if 3xTF32 was right."""
     values, doubt = (), tl.zeros((tiling.m,), tl.float32)
     if dots is not None:
         for i in tl.static_range(len(dots)):
@@ -146,7 +146,7 @@ def epilogue(
 def may_count(
     mask: tl.tuple, of_rows: tl.tuple, batch: tl.tensor, step: tl.tensor, tiling: tl.tuple
 ) -> tl.tensor:
-    """Return whether a mask lets any element of a tile count. `of_rows` has the bounds that are known already."""
+    """Return whether a mask lets any element of a tile count. `of_rows` has the bounds already known."""
     bounds = of_rows
     for i in tl.static_range(len(mask.of_columns)):
         for last in tl.static_range(2):

@@ -185,7 +185,7 @@ class TileLayout:
         return matrix.compute == "float64" and itemsize(matrix.tensor.dtype) < 4
 
     def should_pack(self, matrix: Matrix, method: str, tile: Tile) -> bool:
-        """Return whether a matrix loads poorly where it lies, and is loaded often enough for a copy to pay."""
+        """Return whether a matrix loads poorly where it lies, and often enough for a copy to pay."""
         tensor, side, free, terms, compute = matrix
         own, found = method_for(compute, method), access(tensor, self.batch, [free, terms], [tile.n, tile.k])
         other, length = (self.columns, tile.n) if side == ROWS else (self.rows, tile.m)
@@ -374,7 +374,7 @@ class TileLaunches:
     # Tensor cores.
 
     def _matrix_view(self, matrix: Matrix, tile: Tile) -> tuple[KernelView, bool]:
-        """Return a matrix's view, after any packing, and whether it reaches the tensor cores through registers."""
+        """Return a matrix's view, after any packing, and whether it passes through registers."""
         if known := [view for other, view in self._matrices if other == matrix]:
             return known[0]
         layout, (tensor, i, free, terms, compute) = self.layout, matrix
@@ -394,7 +394,7 @@ class TileLaunches:
         return found
 
     def _dot_loops(self) -> tuple[tuple[DotLoop, ...], list[Dot]]:
-        """Return a loop for each set of products with the same terms, and the products in the loops' order."""
+        """Return a loop for each set of products with the same terms, and the products in that order."""
         groups: dict[tuple[Modes, str], list[Dot]] = {}
         for dot in self.layout.dots:
             groups.setdefault((dot.summed, dot.compute), []).append(dot)
@@ -461,7 +461,8 @@ class TileLaunches:
 
     def _plain_loop(self, loop: Reduction) -> PlainLoop:
         layout, operands = self.layout, loaded_sources(self.formulas, [loop.term])
-        terms, views = layout.order(loop.summed), []
+        terms = layout.order(loop.summed)
+        views: list[KernelView] = []
         for tensor, source in operands.values():
             if self.choice.pack[ROWS] and tensor in layout.strided_rows(loop):
                 tensor = self._with_rows_fastest(tensor)

@@ -1,8 +1,8 @@
 """The accumulators of some rows, to which tiles are added. `planner/fusion/softmax.py` explains the shift.
 
 The state has a pair for the shift, and then one for each total. A pair is a sum's real and imaginary part,
-or an extreme and its position. Each is a vector, but for a total that has a matrix. A loop that carried a matrix
-of one column would keep a copy of it for each column of the tensor cores' tile.
+or an extreme and its position. Each is a vector, but for a total that has a matrix. A loop that carried a
+matrix of one column would keep a copy of it for each column of the tensor cores' tile.
 """
 
 import triton

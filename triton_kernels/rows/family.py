@@ -43,7 +43,7 @@ class Level(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """Some neighbouring terms of a block's rows. A row of 768 is held as pieces of 512 and 256, with no padding."""
+    """Some neighbouring terms of a block's rows. A row of 768 is held unpadded, as 512 and 256."""
 
     operands: tuple[KernelView, ...]
     target: KernelView

@@ -41,7 +41,7 @@ def store(piece: tl.tuple, code: tl.tuple, values: tl.tuple, rows: tl.tensor, te
 
 @triton.jit
 def rows(head: tl.tuple, tail: tl.tuple, levels: tl.tuple, code: tl.tuple) -> None:
-    """Take some whole rows in each block, in one or two pieces. A code reads the operands, and earlier levels.
+    """Take some whole rows in each block, in one or two pieces. A code reads the operands and earlier levels.
 
     Rows that the registers cannot hold are read again for each level, mostly from the cache.
     """

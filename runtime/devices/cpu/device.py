@@ -85,7 +85,7 @@ def _blocked(
 def _of_no_product(
     step: Contraction, scratch: int, known: dict[Contraction, KernelCallable]
 ) -> KernelCallable:
-    """Return the callable of a step that is no sum of products. The imports are late, to keep start-up fast."""
+    """Return the callable of a step that is no sum of products. Late imports keep start-up fast."""
     if step.parts:
         return _part_by_part(step, scratch, known)
     if step.action:

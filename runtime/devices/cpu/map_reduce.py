@@ -177,7 +177,7 @@ def _in_loop_order(contraction: Contraction) -> tuple[Contraction, bool]:
 
 
 def _pair_blocks(step: Contraction) -> list[list[slice]]:
-    """Return the slices of each mode for a sum over pairs: the sums whole, and long runs along the last mode."""
+    """Return each mode's slices for a sum over pairs: the sums whole, and long runs along the last mode."""
     chunks = list(step.extents)
     chunks[-1] = min(chunks[-1], max(_PAIR_RUN, BLOCK_ELEMENTS // prod(chunks[:-1])))
     for mode in sorted(range(len(chunks) - 1), key=lambda mode: mode in step.summed):

@@ -299,7 +299,7 @@ class _ProgramEvaluator:
         return max(found, key=lambda x: DTYPES[x].itemsize) if found and all(found) else ""
 
     def _stored_dtype(self, expression: Expression) -> str | None:
-        """Return the dtype of the floats that an expression takes from an input or a cast with no rounding."""
+        """Return the dtype of the floats that an expression takes unrounded from an input or a cast."""
         if isinstance(expression, Tensor):
             return self._stored.get(expression.name)
         function = getattr(expression, "function", "")

@@ -23,7 +23,9 @@ def device(monkeypatch):
 def test_each_kind(device, name, dtype):
     text = CASES[name].text
     inputs = inputs_of(text, dtype)
-    assert_as_accurate(run_fused(device, text, inputs)["o"], run_unfused(device, text, inputs)["o"], text, inputs)
+    assert_as_accurate(
+        run_fused(device, text, inputs)["o"], run_unfused(device, text, inputs)["o"], text, inputs
+    )
 
 
 @pytest.mark.parametrize("name", ["softmax", "nearest", "by hand", "causal", "row softmax", "sinkhorn"])
@@ -36,11 +38,12 @@ def test_nan_inf_and_rows_that_are_wholly_masked(device, name):
 @pytest.mark.parametrize("seed", range(60))
 def test_random_programs_that_store_nothing(device, monkeypatch, seed):
     monkeypatch.setattr(cpu, "_CACHE_BYTES", 200)
+    monkeypatch.setattr(device, "block_bytes", 64)
     rng, kind = random.Random(seed), (RandomIndexedProgram, RandomProgram)[seed % 2]
     for _ in range(3):  # few are refused
         made = kind(rng, ["float64", "complex128"][seed % 3 == 0], sizes=(2, 3, 5, 9))
         sizes = getattr(made, "sizes", None)
-        options = {"sizes": sizes, "memory_limit": rng.choice([None, 20_000]), "block_bytes": 64}
+        options = {"sizes": sizes, "memory_limit": rng.choice([None, 20_000])}
         try:
             results = run_fused(device, made.text, made.inputs, True, outputs=made.outputs[-1:], **options)
         except OutOfRange:
