@@ -8,7 +8,7 @@ from triton_einsum.planner.options import DEFAULT_KERNELS
 from triton_einsum.planner.target import H200, Target
 from triton_einsum.triton_kernels.builder import LaunchBuilder
 from triton_einsum.triton_kernels.choice import Choice
-from triton_einsum.triton_kernels.gpu import H100
+from triton_einsum.triton_kernels.gpu import HOPPER
 from triton_einsum.triton_kernels.lowering import choose
 from triton_einsum.triton_kernels.matmul import costs as tiles
 from triton_einsum.triton_kernels.matmul.costs import STORE_WASTE, RatedTile, StoreWaste, store_penalty
@@ -19,7 +19,7 @@ from triton_einsum.triton_kernels.product import product_of
 from .fit_data import Timing, by_step, fastest, grouped, timings
 from .fit_search import Problem, Values
 
-GPU = H100  # an H200 has the same multiprocessors and shared memory
+GPU = HOPPER
 LEAST_SIZES = 5  # a tile has three constants, and is refitted only if it was timed at so many sizes
 
 
@@ -49,16 +49,11 @@ def planner_problem() -> Problem:
     """The rates of `planner/target.py`, on each step's fastest time. None had planes or integers."""
 
     def predict(values: Values, rows: Sequence[Timing]) -> list[float]:
-        target = Target(**values, planes_rate=0, blocked_rate=0, most_factors=0, has_float64_matmul=True)
+        target = Target(**values, planes_rate=0, blocked_rate=0, most_factors=0)
         return [target.step_seconds(*row.sizes, row.step.compute) for row in rows]
 
-    shipped = H200._asdict()
-    del (
-        shipped["planes_rate"],
-        shipped["blocked_rate"],
-        shipped["most_factors"],
-        shipped["has_float64_matmul"],
-    )
+    fitted = ("bytes_per_second", "launch_seconds", "half_rate", "float32_rate", "float64_rate", "plain_rate")
+    shipped = {name: getattr(H200, name) for name in fitted}
     start = dict.fromkeys(shipped, 1e13) | {"bytes_per_second": 1e12, "launch_seconds": 1e-5}
     return Problem("planner", [fastest(rows) for rows in by_step(timings())], predict, start, shipped)
 
@@ -67,6 +62,7 @@ class _Layout(NamedTuple):
     """What the model adds to a row's kernel. No constant that is refitted changes these."""
 
     model: MatmulModel
+    method: str
     slowdown: float  # the factor for operands that are read in place
     other_seconds: float  # for packing, and for the launch itself, which choosing can leave out
     write_seconds: float  # of the output, were it contiguous; 0 for a split sum
@@ -74,7 +70,9 @@ class _Layout(NamedTuple):
 
     def seconds(self, rated: RatedTile, splits: int, waste: StoreWaste) -> float:
         stores = self.write_seconds * store_penalty(self.run_bytes, waste)
-        return self.slowdown * self.model.tile_seconds(rated, splits) + self.other_seconds + stores
+        return (
+            self.slowdown * self.model.tile_seconds(rated, splits, self.method) + self.other_seconds + stores
+        )
 
 
 @cache
@@ -89,6 +87,7 @@ def _layout(row: Timing) -> _Layout:
     packing = [model.pack_seconds(i, choice.method) for i in (0, 1) if choice.pack[i]]
     return _Layout(
         model,
+        choice.method,
         slowdown=1 + sum(penalties),
         other_seconds=H200.launch_seconds + sum(packing),
         write_seconds=H200.memory_seconds(model.output_bytes) if choice.splits == 1 else 0,

@@ -64,16 +64,16 @@ def parse_dtype(text: str) -> str:
 
 
 def parse_gpu(text: str) -> str:
-    """Return a GPU's architecture, for which the name of a model may stand.
+    """Return the key of a described GPU: its architecture, or its name if another model stands for that.
 
     >>> [parse_gpu(x) for x in ("H100", "RTX 4090", "sm80", "8.6")]
-    ['sm_90', 'sm_89', 'sm_80', 'sm_86']
+    ['h100', 'sm_89', 'sm_80', 'sm_86']
     """
     typed = re.sub(r"[ _.-]", "", text.lower())
     name = ALIASES.get(typed, f"sm_{typed.removeprefix('sm')}")
     if name not in DESCRIBED:
         raise EinsumError(
-            f"unknown GPU {shorten(text)!r}; use one of {', '.join(DESCRIBED)}, or a model such as h100"
+            f"unknown GPU {shorten(text)!r}; use one of {', '.join(dict.fromkeys([*DESCRIBED, *ALIASES]))}"
         )
     return name
 

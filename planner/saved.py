@@ -149,9 +149,10 @@ def rebuild(saved: dict[str, Any], graph: Graph, in_files: bool = False) -> Grap
         Fusion(x["root"], tuple(x["members"]), x["kind"], tuple(x["blocked"]))
         for x in saved.get("fusions", ())
     )
-    if not {x.name for x in nodes}.issuperset(name for x in fusions for name in (x.root, *x.members)):
-        raise PlanMismatch("other fused values")
-    nodes = with_fusions(nodes, graph.outputs, fusions)
+    try:
+        nodes = with_fusions(nodes, graph.outputs, fusions)
+    except KeyError:
+        raise PlanMismatch("other fused values") from None
     if len(entries) != len(nodes):
         raise PlanMismatch(f"{plural(len(entries), 'einsum')}, not {len(nodes)}")
     by_name = {node.name: entry for node, entry in zip(nodes, entries)}

@@ -11,6 +11,7 @@ from .dtypes import HALF_TYPES, is_complex, is_integral, itemsize, real
 from .ir.network import Network
 from .rounding import LARGEST_SIZE, capped_float
 from .steps.contraction import Contraction
+from .steps.int8_planes import has_int8_planes, int8_planes
 from .steps.parts import separate_parts
 
 # The bounds between the kinds of kernel follow from the kernels' shapes. The crossovers are not measured.
@@ -28,6 +29,10 @@ SHAPES_NEEDED = {
     f"and {_MATMUL_WORK} multiply-adds",
     "blocked": f"needs M, N and K of at least {_BLOCKED_SIDE}, and M x N of at least {_BLOCKED_OUTPUTS}",
 }
+
+_INT8_SIDE = 128  # of the `int8` kernels' smallest tile
+# They are chosen only if they are so much faster. Real float64 data often needs their corrections too.
+INT8_MARGIN = 1.25
 
 LEAST_PLANES_SIDE = 128  # below this, the passes that split float32 into float16 planes cannot pay
 _PLANES_PASSES = 3  # over each operand: a scan reads it, and a pack reads it and writes its planes
@@ -52,12 +57,16 @@ def priced_as(work: Network | Contraction, dtype: str) -> str:
     return dtype if is_ordinary else f"int{min(64, 8 * itemsize(dtype))}"
 
 
+def suits_blocked(m: float, n: float, k: float) -> bool:
+    return min(m, n, k) >= _BLOCKED_SIDE and m * n >= _BLOCKED_OUTPUTS
+
+
 def kernel_for_shape(m: float, n: float, k: float, dtype: str) -> str:
     """Return the kind of kernel that suits a batch of products of an m x k and a k x n matrix."""
     if m < n:
         m, n = n, m
     if is_integral(dtype):
-        return "blocked" if min(n, k) >= _BLOCKED_SIDE and m * n >= _BLOCKED_OUTPUTS else "multiply_sum"
+        return "blocked" if suits_blocked(m, n, k) else "multiply_sum"
     if n < 2 or k < 2:
         return "multiply_sum"
     if m >= _GATE_ROWS and max(n, k) <= (_COMPLEX_GATE_SIDE if is_complex(dtype) else _GATE_SIDE):
@@ -80,7 +89,7 @@ class Target(NamedTuple):
 
     >>> for n in (4096, 1):
     ...     seconds = H200.step_seconds(1, 4096, n, 4096, "float16")
-    ...     print(H200.kernel_for(4096, n, 4096, "float16"), round(1e6 * seconds), "us")
+    ...     print(kernel_for_shape(4096, n, 4096, "float16"), round(1e6 * seconds), "us")
     matmul 213 us
     multiply_sum 15 us
     """
@@ -94,19 +103,14 @@ class Target(NamedTuple):
     plain_rate: float  # of `multiply_sum`, which has no tensor cores
     blocked_rate: float  # of `blocked`, which has none either but reuses its loads, on numbers up to 32 bits
     most_factors: int  # that a step multiplies in beside its pair
-    has_float64_matmul: bool = True  # if not, such a product runs on `multiply_sum`
+    # The search leaves these two out, so that a path does not depend on them.
+    int8_rate: float = 0  # on tensor cores, as the `int8` kernels use them
+    plain_float64_rate: float = inf  # with no tensor cores, which bounds `multiply_sum` on a graphics card
 
     def slowed(self, times: float, launch_seconds: float) -> "Target":
         """Return a target with the same kernels, and every rate divided by `times`."""
         rates = [name for name in self._fields if name.endswith(("_rate", "_per_second"))]
         return self._replace(launch_seconds=launch_seconds, **{x: getattr(self, x) / times for x in rates})
-
-    def kernel_for(self, m: float, n: float, k: float, dtype: str) -> str:
-        """Return the kind of kernel that this device runs for products of an m x k and a k x n matrix."""
-        kernel = kernel_for_shape(m, n, k, dtype)
-        if not self.has_float64_matmul and kernel == "matmul" and real(dtype) == "float64":
-            return "multiply_sum"
-        return kernel
 
     def factors_of(self, kernel: str) -> int:
         """Return how many factors this kind of kernel can multiply in, as it loads or stores."""
@@ -150,17 +154,51 @@ class Target(NamedTuple):
         if step.parts:
             arithmetic, memory, launch = self.costs(step)
             return launch + self.overlapped(arithmetic, memory)
-        return self._estimate(*_sizes_of(step))[0]
+        return self._best(step)[0]
+
+    def native_seconds(self, step: Contraction) -> float:
+        """Estimate a step that is not fused, with no use of the `int8` kernels."""
+        return self._native(step)[0]
+
+    def int8_seconds(self, step: Contraction) -> float:
+        """Estimate a product on the `int8` kernels, with all the scratch that they can use."""
+        return self._on_int8(step)[0]
 
     def costs(self, step: Contraction) -> Costs:
         """Return the three parts of `contraction_seconds`."""
         if not step.parts:
-            return Costs(*self._estimate(*_sizes_of(step))[1:])
+            return Costs(*self._best(step)[1:])
         arithmetic = 0.0
         for part, _ in separate_parts(step):  # whose operands are in registers, as those of `blocked` are
             in_registers = capped_float(prod(part.extents)) / self.blocked_rate
             arithmetic += min(self.costs(part).arithmetic, in_registers if part.expr else inf)
         return Costs(arithmetic, self.memory_seconds(capped_float(step.traffic)), self.launch_seconds)
+
+    def _native(self, step: Contraction) -> tuple[float, float, float, float]:
+        batch, m, n, k, dtype, traffic = _sizes_of(step)
+        found = _, arithmetic, memory, launch = self._estimate(batch, m, n, k, dtype, traffic)
+        if real(dtype) != "float64" or kernel_for_shape(m, n, k, dtype) == "matmul":
+            return found
+        arithmetic = max(arithmetic, batch * m * n * k * real_products(dtype) / self.plain_float64_rate)
+        return launch + hypot(arithmetic, memory), arithmetic, memory, launch
+
+    def _best(self, step: Contraction) -> tuple[float, float, float, float]:
+        """Return the estimate of the native kernel or of the `int8` kernels, whichever would be chosen."""
+        native = self._native(step)
+        if not (self.int8_rate and has_int8_planes(step)) or any(map(step.overlaps, step.operands[:2])):
+            return native
+        found = self._on_int8(step)
+        return found if INT8_MARGIN * found[0] < native[0] else native
+
+    def _on_int8(self, step: Contraction) -> tuple[float, float, float, float]:
+        planes, (batch, m, n, k, dtype, traffic) = int8_planes(step), _sizes_of(step)
+        parts = 2 if is_complex(dtype) else 1
+        m, n, k = max(m, n), parts * min(m, n), parts * k
+        work = batch * prod(max(x, _INT8_SIDE) for x in (m, n, k))
+        arithmetic = work * (planes.products / self.int8_rate + planes.guards / self.half_rate)
+        moved = batch * ((m + n) * k * planes.operand_traffic + m * n * planes.output_traffic)
+        memory, launch = self.memory_seconds(traffic + moved), planes.launches * self.launch_seconds
+        return launch + arithmetic + memory, arithmetic, memory, launch  # its passes overlap nothing
 
     def _estimate(
         self, batch: float, m: float, n: float, k: float, dtype: str, traffic: float
@@ -170,7 +208,7 @@ class Target(NamedTuple):
         The search calls this in its inner loop, so it returns a plain tuple and inlines `overlapped`.
         """
         launch, memory = self.launch_seconds, traffic / self.bytes_per_second
-        kernel = self.kernel_for(m, n, k, dtype)
+        kernel = kernel_for_shape(m, n, k, dtype)
         if kernel == "apply":  # it has at most 8 multiply-adds for each real that it writes
             return launch + memory, 0.0, memory, launch
         if kernel != "matmul":

@@ -130,6 +130,16 @@ CASES = {
     "variance": Case("rows", "o[q] = sqrt(mean((R[q,k] - mean(R[q,k], k)) ** 2, k))"),
     "outliers": Case("rows", "o[h,q] = sum(B[h,q,k] > mean(B[h,q,k], k) + 0.3, k)"),
 }
+PAIRS = "s[q,k] = X[q,d] * Y[k,d]; "
+UNSTORED = [  # what may follow PAIRS, on a square matrix
+    "o = mean(logsumexp(s[q,k], k) - s[q,q], q)",
+    "p[q,k] = softmax(s[q,k] / 8, k); o[q] = p[q,q]",
+    "m[q,k] = where(index(q) == index(k), -9, s[q,k] / 8); o[q] = logsumexp(m[q,k], k) - m[q,q]",
+    "s[q,q] += 0.1; o[q] = s[q,k] * b[k]",
+    "o[q] = exp(s[q,k] / max(s[q,k], q, k)) * b[k]",
+    "o[q] = sum(exp(s[q,k] - max(s[q,k], q, k)), k)",
+    "o[q] = sum(s[q,k] > mean(s[q,k], q, k), k)",
+]
 SIZES = {"h": 2, "g": 3, "q": 187, "k": 251, "d": 40, "e": 24, "p": 3}
 
 
@@ -162,7 +172,7 @@ def fusing_small_jobs():
 @contextmanager
 def storing_nothing():
     """Plan as if each value were oversized, so that all are fused or computed in blocks at any cost."""
-    sizes = {"_LEAST_OVERSIZED_BYTES": 0.5, "_OVERSIZE": 0, "_RENT_PASSES": 10**12}
+    sizes = {"_LEAST_OVERSIZED_BYTES": 0.5, "_OVERSIZE": 0, "_LEAST_BLOCKED_BYTES": 0, "_RENT_PASSES": 10**12}
     with (
         fusing_small_jobs(),
         mock.patch.multiple(search, **sizes),

@@ -195,11 +195,11 @@ def steps_of(equation, shapes, dtype="float32"):
     return plan_einsum(network(equation, shapes, dtype), Options()).stages[0].stage.contractions()
 
 
-def run_on(device, equation, arrays, conjugate=(), spill=False, **options):
+def run_on(device, equation, arrays, conjugate=(), spill=False, dtype=None, **options):
     """Through the planner and the runtime, with the arrays loaded as files are."""
     sources = [MemoryArray(x) for x in arrays]
     operands = [x.operand._replace(conjugate=i in conjugate) for i, x in enumerate(sources)]
-    bound = network_of(equation, operands, result_dtype(x.dtype for x in operands))
+    bound = network_of(equation, operands, dtype or result_dtype(x.dtype for x in operands))
     executable = prepare(einsum_graph(bound), Options(spill=spill, **options), OneDevice(device))
     result = np.empty(bound.shape, numpy_dtype(bound.dtype))
     executable.run(Arguments(tuple(sources)).by_name(), {RESULT: MemoryArray(result)})

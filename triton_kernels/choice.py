@@ -42,6 +42,7 @@ class Tile(NamedTuple):
 
         kernel         m               n               k
         matmul, apply  rows            columns         terms
+        int8           rows            columns         bytes of terms
         lanes, warps   rows            columns         indices of the batch
         blocked        rows            columns         1
         multiply_sum   outputs         1               terms
@@ -74,6 +75,9 @@ class Choice(NamedTuple):
         split3  3xTF32: three TF32 products of each operand's high and low bits
         planes  split-FP16 (Ootomo's scheme): the same on two float16 planes of each operand
         ieee    FFMA: plain multiply-adds, with no tensor cores
+        tf32    one TF32 product
+        moduli  the Ozaki scheme II: float64 from int8 products of residues
+        digits  integers from int8 products of their bytes
         split   split-K
         relay   the output is written in the kernel's order, and then transposed
         rounds  `chunks`
@@ -83,7 +87,7 @@ class Choice(NamedTuple):
     kernel: str  # one of a family's, in `families.py`
     tile: Tile
     splits: int = 1  # how many blocks each take a part of one tile's sum ("split-K")
-    method: str = ""  # how a matmul multiplies: "native", or for float32 "ieee", "tf32" or "split3"
+    method: str = ""  # how a matmul multiplies: "native", or one of the names above
     swap: bool = False  # whether the second operand gives the rows
     pack: tuple[bool, bool] = (False, False)  # whether the rows' and the columns' operands are rewritten
     transposes_output: bool = False  # whether the product is written batch-first, then transposed
@@ -91,6 +95,7 @@ class Choice(NamedTuple):
     generic: bool = False  # whether it launches generic kernels, and not ones compiled for the step
     # Whether a convolution's image is transposed first. The rest is for that copy.
     channels_last: bool = False
+    held_moduli: int = 0  # of the `int8` kernels' 16, whose residues are stored at once
     parts: tuple["Choice", ...] = ()  # where a fused step's parts run separately, the choice for each
 
     def __str__(self) -> str:

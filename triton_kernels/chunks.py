@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import zip_longest
 from math import gcd
+from operator import add
 from typing import NamedTuple
 
 from ..planner.dtypes import is_complex, itemsize
@@ -21,6 +22,8 @@ class StepChunk(NamedTuple):
 
 
 def chunks_for(contraction: Contraction, choice: Choice) -> list[StepChunk]:
+    if choice.kernel == "int8":
+        return square_chunks(contraction, choice.chunks)
     return (equal_chunks if choice.generic else batch_chunks)(contraction, choice.chunks)
 
 
@@ -45,6 +48,22 @@ def equal_chunks(contraction: Contraction, count: int) -> list[StepChunk]:
     extent = contraction.extents[mode]
     length = max(2, ceil_div(extent, count))
     return _cut(contraction, mode, length, [min(x, extent - length) for x in range(0, extent, length)])
+
+
+def square_chunks(contraction: Contraction, count: int) -> list[StepChunk]:
+    """Halve a product's batch, and then its longer side, until there are `count` equal parts or single outputs.
+
+    The halves of an odd extent overlap, and write those outputs twice.
+    """
+    chunks = [StepChunk(contraction, [0] * len(contraction.tensors))]
+    while len(chunks) < count and (step := chunks[0].contraction).size(step.kept) > 1:
+        batch, *sides, _ = step.groups
+        modes = batch if step.size(batch) > 1 else max(sides, key=step.size)
+        mode = max((x for x in modes if step.extents[x] > 1), key=lambda x: abs(step.output.strides[x]))
+        length = ceil_div(step.extents[mode], 2)
+        halves = _cut(step, mode, length, [0, step.extents[mode] - length])
+        chunks = [StepChunk(x, list(map(add, y.offsets, more))) for y in chunks for x, more in halves]
+    return chunks
 
 
 def output_chunks(contraction: Contraction, count: int) -> list[StepChunk]:

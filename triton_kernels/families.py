@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from ..planner.dtypes import is_integral
 from ..planner.steps.contraction import Contraction
+from ..planner.steps.int8_planes import has_int8_planes
 from .builder import LaunchBuilder
 from .choice import Choice, KernelVerdict, LoweringContext
 from .gpu import Gpu
@@ -55,10 +56,16 @@ def _is_floating_product(step: Contraction) -> bool:
     return step.is_product and not is_integral(step.compute)
 
 
-def _has_no_tensor_cores(step: Contraction) -> bool:
-    if step.computes_positions:
-        return False
-    return step.expr is not None or (is_integral(step.compute) and len(step.operands) > 1)
+def _is_wide_or_integer_product(step: Contraction) -> bool:
+    return (
+        step.is_product
+        and len(step.operands) > 1
+        and (is_integral(step.compute) or step.compute == "float64")
+    )
+
+
+def _may_lack_tensor_cores(step: Contraction) -> bool:
+    return _is_wide_or_integer_product(step) or (step.expr is not None and not step.computes_positions)
 
 
 def _is_fused(step: Contraction) -> bool:
@@ -75,9 +82,10 @@ FAMILIES = (
     # and always has one.
     KernelFamily("transpose", "transpose.family", ("transpose",), _is_sum_of_products),
     KernelFamily("apply", "gate.family", ("apply",), _is_floating_product),
+    KernelFamily("int8", "int8.family", ("int8",), has_int8_planes),
     KernelFamily("matmul", "matmul.family", _MATMUL_KERNELS, _is_floating_product),
     KernelFamily(
-        "blocked", "blocked.family", ("blocked",), _has_no_tensor_cores, is_tuned_against_fallback=True
+        "blocked", "blocked.family", ("blocked",), _may_lack_tensor_cores, is_tuned_against_fallback=True
     ),
     KernelFamily("multiply_sum", "reduce.family", ("multiply_sum",), _is_sum_of_products),
     KernelFamily("elementwise", "elementwise.family", ("elementwise",), _has_expr),
@@ -91,6 +99,7 @@ FAMILIES = (
     KernelFamily("transpose", "base.copy", ("transpose",), _is_sum_of_products, is_generic=True),
     KernelFamily("multiply_sum", "base.sum", ("multiply_sum",), _is_sum_of_products, is_generic=True),
     KernelFamily("matmul", "base.product", ("matmul", "planes"), _is_sum_of_products, is_generic=True),
+    KernelFamily("int8", "int8.generic", ("int8",), has_int8_planes, is_generic=True),
     KernelFamily("unfused", "unfused.generic", ("unfused",), _is_chain_of_products, is_generic=True),
 )
 

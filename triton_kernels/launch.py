@@ -172,6 +172,7 @@ class Binary(NamedTuple):
     global_scratch: int  # bytes for each block, passed in Triton's first own parameter
     registers: int  # for each thread
     spill_bytes: int  # of each thread's stack, where what does not fit in its registers goes
+    tensor_columns: int = 0  # of Blackwell's tensor memory, for each block
     ptx: str = ""  # these two only on request
     sass: str = ""
 

@@ -20,7 +20,7 @@ from ...triton_kernels.lowering import launches_for
 
 
 def target_gpu(named: str | None, device: Device) -> Gpu:
-    """Return the GPU that was named, or else the device's, or else an H100."""
+    """Return the GPU that was named, or else the device's, or else an H200."""
     if named is None and isinstance(device, GpuDevice):
         return device.gpu
     return described_gpu(named)

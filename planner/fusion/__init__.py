@@ -1,6 +1,8 @@
 """Fusion: computing a value together with its readers, so that it is never stored whole.
 
 search    chooses the values, by the estimates of `costs`
+ties      says which values must be computed only once, since they are compared with their own elements
+diagonals computes a diagonal apart from its matrix, which can then be fused
 cones     joins a node and the values that it absorbs into one `Region`
 formulas  inlines the parts of a fused step into one graph of scalar ops
 forms     matches that graph with what a kernel can run, with the help of `softmax` and `masks`

@@ -8,11 +8,10 @@ largest values first, and keeps a change if the estimated time falls.
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from itertools import combinations
+from itertools import combinations, islice
 from math import inf, prod
 from typing import NamedTuple
 
-from ..dtypes import is_integral
 from ..einsum_plan import TooLarge, cheapest_tree, plan_einsum
 from ..ir.graph import Node, needed_nodes
 from ..ir.indexing import Scatter, Sort
@@ -35,7 +34,9 @@ from ..target import H200
 from . import is_large
 from .cones import Cone, fits_in_step, steps_of
 from .costs import priced_forms, step_seconds
+from .diagonals import has_diagonal, with_diagonals
 from .forms import FlatForm
+from .ties import Ties
 
 # None of these is measured.
 _OVERSIZE = 4  # a value is oversized if it has so many times the bytes of each input and output
@@ -45,8 +46,10 @@ _LEAST_OVERSIZED_BYTES, _ALWAYS_OVERSIZED_BYTES = 8 << 20, 1 << 30
 _RENT_PASSES = 8
 _MOST_RENT_FACTOR = 4  # by which that price grows for a value that is still larger
 _LEAST_SLICE_SHARE = 0.25  # of the limit, that a fused op's least slice may take. Kept values take a half
+_LEAST_BLOCKED_BYTES = 256 << 20  # of a value. Any machine holds less, and blocks would only repeat its work
 _MOST_FALLBACK_BYTES = 64 << 20  # of the scratch that a fused step needs on a device with no kernel for it
 _LIKELY_FREE_BYTES = 8 << 30  # beside a region's operands, where no limit is known
+_MOST_PLANNED_CUTS = 3  # of the ways to cut one region. Planning a large one takes a tenth of a second
 _NEAR_TIE = 1.1  # a way to cut a region is not planned unless it could be faster by this factor
 _MOST_LABELS = 12  # of an op. Tensor networks have more, and their own slicing
 _MOST_MEMBERS = 32
@@ -60,7 +63,9 @@ class Fusion(NamedTuple):
 
     root: str
     members: tuple[str, ...]
-    kind: str  # "flat" for a plain map-reduce, "step" for one fused step, or "blocks"
+    # "flat" for a plain map-reduce, "step" for one fused step, or "blocks". With no members, "diagonal" says that
+    # the root's diagonal is computed apart from it.
+    kind: str
     blocked: tuple[int, ...] = ()  # for blocks, the root's labels along which they are cut
 
 
@@ -78,9 +83,11 @@ def with_fusions(
     nodes: Sequence[Node], outputs: Collection[str], fusions: Sequence[Fusion]
 ) -> tuple[Node, ...]:
     """Return the nodes after these decisions. Blocks are made of the nodes that the fused steps leave."""
-    for in_blocks in (False, True):
+    if diagonals := {x.root for x in fusions if x.kind == "diagonal"}:
+        nodes = needed_nodes(with_diagonals(nodes, diagonals), outputs)
+    for kinds in (("flat", "step"), ("blocks",)):
         by_name = {x.name: x for x in nodes}
-        fused = {x.root: _fused(x, by_name) for x in fusions if (x.kind == "blocks") == in_blocks}
+        fused = {x.root: _fused(x, by_name) for x in fusions if x.kind in kinds}
         nodes = needed_nodes([fused.get(x.name, x) for x in nodes], outputs)
     return tuple(nodes)
 
@@ -105,9 +112,11 @@ def _flattened(region: Network) -> MapReduce:
 
 def choose_fusions(nodes: Sequence[Node], outputs: Collection[str], options: Options) -> tuple[Fusion, ...]:
     """Return the fusions for these nodes, of which only the outputs must be stored."""
+    diagonals = _Rounds(nodes, outputs, options).diagonals()
+    nodes = with_fusions(nodes, outputs, diagonals)
     rounds = _Rounds(nodes, outputs, options)
     steps = rounds.steps()
-    return (*steps, *rounds.blocks(with_fusions(nodes, outputs, steps)))
+    return (*diagonals, *steps, *rounds.blocks(with_fusions(nodes, outputs, steps)))
 
 
 def recomputed_values(
@@ -119,10 +128,13 @@ def recomputed_values(
     """
     rounds = _Rounds(nodes, outputs, options)
     oversized = {x.name for x in nodes if rounds.is_oversized(x)}.difference(outputs)
+    fusions = choose_fusions(nodes, outputs, options) if oversized else ()
+    absorbed = {x.name for x in nodes}.difference(x.name for x in with_fusions(nodes, outputs, fusions))
     cones: dict[str, set[str]] = {}
-    for root, members, _, _ in choose_fusions(nodes, outputs, options) if oversized else ():
-        cones[root] = set(members).union(*(cones.get(x, ()) for x in (root, *members)))
-    return {root: cone for root, cone in cones.items() if cone & oversized}
+    for node in nodes:
+        own = absorbed.intersection(node.reads)
+        cones[node.name] = own.union(*(cones[x] for x in own))
+    return {root: cone for root, cone in cones.items() if root not in absorbed and cone & oversized}
 
 
 class _Rounds:
@@ -154,6 +166,12 @@ class _Rounds:
         factor = min(max(1, size / self._oversize), _MOST_RENT_FACTOR)
         return H200.memory_seconds(_RENT_PASSES * factor * size)
 
+    def diagonals(self) -> list[Fusion]:
+        large = (x for x in self._nodes if self.is_oversized(x) and x.name not in self._outputs)
+        found = [x.name for x in large if has_diagonal(x, self._nodes)]
+        stored = Ties(self._nodes).stored if found else set()
+        return [Fusion(name, (), "diagonal") for name in found if name not in stored]
+
     def steps(self) -> list[Fusion]:
         def price(cone: Sequence[Node], single: Collection[str]) -> _Priced:
             if len(cone) == 1:
@@ -175,19 +193,31 @@ class _Rounds:
             if len(cone) == 1:
                 return _Priced(_streamed_seconds(cone[0].op))
             joined = {blocked: Cone(cone, blocked) for blocked in _subsets(cone[-1].op)}
-            regions = {x: y.as_node() for x, y in joined.items() if y.is_single(single)}
-            best = _Priced(inf)
-            # Slices only add to the time, so a region that is too slow whole need not be sliced.
             # Of equal ones, that with the most labels has the smallest blocks.
-            whole = [(_streamed_seconds(y.op), -len(x), x, y) for x, y in regions.items() if y]
-            for least, _, blocked, node in sorted(whole):
+            ranked = [(*self._rank(y, x), -len(x), x) for x, y in joined.items() if y.is_single(single)]
+            regions = ((least, x, node) for _, least, _, x in sorted(ranked) if (node := joined[x].as_node()))
+            best = _Priced(inf)
+            for least, blocked, node in islice(regions, _MOST_PLANNED_CUTS):
                 if least * _NEAR_TIE < best.seconds:
                     best = min(best, _Priced(self._region_seconds(node), "blocks", blocked))
             return best
 
-        oversized = {x.name for x in nodes if self.is_oversized(x)}
+        large = (x for x in nodes if self._goes_to_file(x) or x.op.result.bytes > _LEAST_BLOCKED_BYTES)
+        oversized = {x.name for x in large if self.is_oversized(x)}
         search = _Search(nodes, self._outputs, price, self._rent, {x.name for x in nodes})
         return search.run(oversized, oversized) if oversized else []
+
+    def _rank(self, cone: Cone, blocked: Collection[int]) -> tuple[int, float]:
+        """Rank a region without planning it, by the bytes that it may lack, and then by its least time."""
+        *inner, _ = instances = cone.instances()
+        blocks = [
+            x.node.op.result.bytes
+            // prod(n for n, label in zip(x.node.op.shape, x.axes(x.node.op.output)) if label in blocked)
+            for x in inner
+        ]
+        room = int(self._limit * (1 - KEPT_SHARE)) if self._limit else _LIKELY_FREE_BYTES
+        seconds = sum(_streamed_seconds(x.node.op) for x in instances) + sum(map(self._memory_rent, blocks))
+        return max(0, sum(blocks) - room), seconds
 
     def _region_seconds(self, node: Node) -> float:
         """Estimate a region's slices, with the rent for what is still large in each."""
@@ -279,7 +309,7 @@ class _Search:
         for node in nodes:
             for name in self._reads(node.name, ()):
                 self._readers[name].add(node.name)
-        self._ties = _Ties(self._nodes)
+        self._ties = Ties(nodes)
         self._prices: dict[tuple[str, frozenset[str]], _Priced] = {}
 
     def run(self, candidates: Iterable[str], oversized: Collection[str]) -> list[Fusion]:
@@ -321,7 +351,10 @@ class _Search:
         if (root, cone) not in self._prices:
             nodes = [self._nodes[x] for x in (*self._in_order(cone), root)]
             is_possible = not cone or (
-                len(cone) < _MOST_MEMBERS and all(map(can_fuse, nodes)) and not self._hoards(nodes)
+                len(cone) < _MOST_MEMBERS
+                and cone.isdisjoint(self._ties.stored)
+                and all(map(can_fuse, nodes))
+                and not self._hoards(nodes)
             )
             found = self._price(nodes, self._ties.compared(root, cone)) if is_possible else _Priced(inf)
             self._prices[root, cone] = found
@@ -355,13 +388,13 @@ class _Search:
         grown = {root: self._grown(root, values) for root in self._in_order(roots)}
         readers, dead = self._after(grown)
         grown = {root: cone for root, cone in grown.items() if root not in dead}
-        after = 0.0
-        for root, cone in grown.items():
-            if (after := after + self._priced(root, cone).seconds) == inf:
-                return False
-        before = sum(self._priced(x, self._cones[x]).seconds for x in (*grown, *dead))
-        if not (values <= set(dead) and after < before + sum(self._rent(self._nodes[x]) for x in dead)):
+        if not values <= set(dead):
             return False
+        left = sum(self._priced(x, self._cones[x]).seconds for x in (*grown, *dead))
+        left += sum(self._rent(self._nodes[x]) for x in dead)
+        for root, cone in grown.items():
+            if not (left := left - self._priced(root, cone).seconds) > 0:
+                return False
         self._cones |= grown
         self._readers |= readers
         for name in dead:
@@ -387,70 +420,3 @@ class _Search:
                 for name in self._reads(root, grown.get(root, self._cones[root])):
                     of(name).discard(root)
         return readers, dead
-
-
-class _Ties:
-    """Keeps a maximum equal to the term that it was taken from.
-
-    An argmax, the gradient of a maximum, and a program such as `s[k] == max(s[k], k)` compare the two.
-    Another kernel may round the term differently. So a cone that computes the terms again, and depends on
-    their maximum, also computes the maximum again, from the same instance of them. The same holds for a
-    minimum.
-    """
-
-    def __init__(self, nodes: Mapping[str, Node]) -> None:
-        self._nodes = nodes
-        self._terms = {
-            name: self._terms_of(node) for name, node in nodes.items() if _is_exact_extreme(node.op)
-        }
-        self._extremes: dict[str, list[str]] = {}  # of each value that is among some terms
-        for extreme, terms in self._terms.items():
-            for name in terms:
-                self._extremes.setdefault(name, []).append(extreme)
-
-    def _terms_of(self, extreme: Node) -> set[str]:
-        """Return the values from which an extreme's terms are computed element by element."""
-        found = [x for x in dict.fromkeys(extreme.reads) if x in self._nodes]
-        for name in found:
-            op = self._nodes[name].op
-            if set(op.output).issuperset(x for term in op.terms for x in term if x is not None):
-                found += [
-                    x for x in dict.fromkeys(self._nodes[name].reads) if x in self._nodes and x not in found
-                ]
-        return {x for x in found if not is_integral(self._nodes[x].op.result.dtype)}
-
-    def _tied(self, root: str, cone: Collection[str]) -> Iterator[tuple[str, set[str]]]:
-        """Yield each extreme that the root needs and whose terms the cone has, with the values between."""
-        for extreme in dict.fromkeys(x for name in cone for x in self._extremes.get(name, ()) if x != root):
-            least, first = prod(self._nodes[extreme].op.shape), self._terms[extreme].intersection(cone)
-            # A smaller value, such as a loss, no longer holds each of the extremes.
-            reached, terms = {extreme}, set(first)
-            for name, node in self._nodes.items():
-                if name == root:
-                    break
-                if not reached.isdisjoint(node.reads) and prod(node.op.shape) >= least:
-                    reached.add(name)
-                if name in self._terms[extreme] and not terms.isdisjoint(node.reads):
-                    terms.add(name)
-            between = [x for name in (root, *cone) for x in self._nodes[name].reads if x in reached]
-            for name in between:
-                between += [x for x in self._nodes[name].reads if x in reached and x not in between]
-            if between:
-                yield extreme, {*between, *terms}
-
-    def needed(self, root: str, cone: Collection[str]) -> set[str]:
-        """Return the values that a cone must also have."""
-        return {name for _, names in self._tied(root, cone) for name in names}
-
-    def compared(self, root: str, cone: Collection[str]) -> set[str]:
-        """Return the values of a cone that may have only one instance."""
-        return {
-            name for extreme, _ in self._tied(root, cone) for name in self._terms[extreme] if name in cone
-        }
-
-
-def _is_exact_extreme(op: Network) -> bool:
-    """Return whether an op is a maximum or a minimum of floats, other than the mere shift of a softmax."""
-    last = op.members[-1].op if isinstance(op, Region) else op
-    is_shift = isinstance(last, MapReduce) and len(last.detached) == len(last.operands)
-    return op.reduction in ("max", "min") and not (is_shift or op.is_scaled or is_integral(op.dtype))

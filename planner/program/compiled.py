@@ -3,6 +3,7 @@
 import operator
 from cmath import isnan
 from collections.abc import Callable, Collection, Mapping, Sequence
+from math import inf, prod
 from typing import NamedTuple, TypeVar
 
 from ..dtypes import is_complex, is_integral
@@ -36,6 +37,9 @@ from .variables import Variable, Variables
 
 T = TypeVar("T")
 
+# A loop-invariant value stays in the loop if it is past this size, or half of the memory limit; if it has so many
+# times the bytes of each input; and if each element is a sum of at most so many terms. None is measured.
+_LEAST_UNHOISTED_BYTES, _UNHOISTED_GROWTH, _MOST_UNHOISTED_TERMS = 1 << 30, 4, 1024
 # Iterations differ only while a loop-carried variable's dtype or shape changes, as when an integer is halved.
 _MAX_BODIES = 12
 
@@ -374,7 +378,8 @@ class CompiledProgram:
         """
 
         def is_given(value: Value) -> bool:
-            return value.definition is None or (self._repeats and not value.varies)
+            is_hoisted = self._repeats and not (value.varies or self._is_better_fused(value))
+            return value.definition is None or is_hoisted
 
         views = {name: self._view(variables[name]) for name in names}
         made = [x for x in needed([x.value for x in views.values()], is_given) if not is_given(x)]
@@ -394,6 +399,18 @@ class CompiledProgram:
         wanted = [*roots.values(), *(x.scalar for x in guards if not is_given(x.scalar))]
         self._hoisted |= dict.fromkeys(x for x in needed(wanted, is_given) if is_given(x) and x.definition)
         return self._graph(roots, is_given)
+
+    def _is_better_fused(self, value: Value) -> bool:
+        """Return whether a loop-invariant value is too large to keep, and cheap to compute in each iteration.
+
+        A kernel matrix of many points is such a value. Inside the loop, fusion never stores it.
+        """
+        size, limit = value.array.bytes, self._options.memory_limit
+        if value.definition is None or size <= min(_LEAST_UNHOISTED_BYTES, (limit or inf) / 2):
+            return False
+        largest = max((x.bytes for x in self.inputs.values() if isinstance(x, Operand)), default=0)
+        terms = prod(value.definition.op.extents) // prod(value.array.shape)
+        return size > _UNHOISTED_GROWTH * largest and terms <= _MOST_UNHOISTED_TERMS
 
     def _view(self, variable: Variable | Number) -> Variable:
         """Return a variable as it is, and a number as a 0-d array."""

@@ -7,7 +7,7 @@ from math import inf, log2
 
 from ..dtypes import itemsize
 from ..ir.network import Network, labels_of
-from ..target import H200, Target, priced_as
+from ..target import H200, Target, kernel_for_shape, priced_as
 
 _LARGEST_LOG2 = 300.0  # of a size: three such sizes still multiply within a float's range, 2 ** 1024
 _WORST_PENALTY = 2**50  # for a result past the size limit, so that a penalised cost stays finite too
@@ -122,7 +122,7 @@ class Problem:
     def factors_of(self, a: int, b: int, result: int) -> int:
         """Return how many later pairs can be fused into this pair's step as elementwise factors."""
         _, m, n, k = self._matrix_sizes(a, b, result)
-        return self.target.factors_of(self.target.kernel_for(m, n, k, self.dtype))
+        return self.target.factors_of(kernel_for_shape(m, n, k, self.dtype))
 
     def fused_cost(self, scaled: int, factor: int, result: int) -> float:
         """Return the cost of fusing `factor` into the step that makes `scaled`, or inf if it cannot be."""

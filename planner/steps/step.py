@@ -8,7 +8,7 @@ from ..dtypes import COUNTER, HALF_TYPES, is_complex, real
 from ..ir.expr import ScalarExpr
 from ..ir.graph import Epilogue
 from ..ir.network import Axes, Network, Operand, labels_of
-from ..target import Target, priced_as
+from ..target import Target, kernel_for_shape, priced_as
 
 _RUN = 16  # contiguous elements that fill a 32-byte memory sector in a half type, and two in float32
 
@@ -148,7 +148,7 @@ class Draft:
         a, b = set(self.labels[operands[0]]), set(self.labels[operands[1]])
         summed = (a & b) - set(self.labels[node])
         m, n, k = map(self.size, (a - b, b - a, summed))
-        return self.target.kernel_for(m, n, k, priced_as(self.network, self.nodes[node].dtype))
+        return kernel_for_shape(m, n, k, priced_as(self.network, self.nodes[node].dtype))
 
 
 def lay_out(draft: Draft, root: int, final: StageTensor) -> None:

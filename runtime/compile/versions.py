@@ -35,7 +35,7 @@ def triton_release() -> Release:
 
 
 def described_gpu(key: str | None = None) -> Gpu:
-    """Return a GPU from the table, by default an H100, with the Triton that would compile for it here.
+    """Return a GPU from the table, by default an H200, with the Triton that would compile for it here.
 
     Planning needs no Triton. Where none is installed, the oldest supported release is assumed.
     """

@@ -3,7 +3,7 @@
 from functools import partial
 from math import inf
 
-from ...triton_kernels.gpu import H100, Gpu
+from ...triton_kernels.gpu import HOPPER, Gpu
 from ...triton_kernels.jit.interpreter import interpret
 from ...triton_kernels.launch import Launch
 from .host_device import HostDevice
@@ -16,7 +16,7 @@ class InterpretDevice(HostDevice, KernelDevice):
 
     name = "interpret"
 
-    def __init__(self, gpu: Gpu = H100) -> None:
+    def __init__(self, gpu: Gpu = HOPPER) -> None:
         super().__init__(gpu)
 
     def amortizing_runs(self, runs: float) -> float:

@@ -3,11 +3,13 @@
 from math import log10, prod
 from typing import Any
 
+from ...planner.dtypes import itemsize, real
 from ...planner.einsum_plan import EinsumPlan, unsliced
 from ...planner.ir.network import labels_of
 from ...planner.memory.stage import Stage
 from ...planner.options import Options
 from ...planner.steps.contraction import Contraction
+from ...planner.steps.int8_planes import int8_planes
 from ...planner.steps.parts import main_part, separate_parts
 from ...planner.steps.step import StageStep
 from ...planner.target import real_products
@@ -163,6 +165,10 @@ def _moved_bytes(step: Contraction, choice: Choice, scratch: int) -> int:
     Scratch holds packed operands, an output to transpose or split-K's partial sums. Each is written, then
     read.
     """
+    if choice.kernel == "int8":  # it fills its scratch many times
+        planes, (a, b, output) = int8_planes(step), (*step.operands[:2], step.output)
+        reals = [step.bytes_of(x) // itemsize(real(x.dtype)) for x in (a, b, output)]
+        return step.traffic + planes.operand_traffic * sum(reals[:2]) + planes.output_traffic * reals[2]
     moved = step.traffic + 2 * scratch
     if choice.kernel == "planes":  # it scans both operands for their rows' scales before it packs them
         moved += sum(map(step.bytes_of, step.operands[:2]))

@@ -16,7 +16,7 @@ from triton_einsum.cli.jobs import emit
 from triton_einsum.planner.errors import DeviceError, EinsumError
 from triton_einsum.planner.options import DEFAULT_KERNELS
 from triton_einsum.runtime.compile.tuning import AutotuneCache
-from triton_einsum.triton_kernels.gpu import H100
+from triton_einsum.triton_kernels.gpu import HOPPER
 from triton_einsum.triton_kernels.lowering import candidates, default_choice, launches_for
 
 from ..support import DATA, Shell, assert_einsum, samples, steps_of
@@ -147,7 +147,9 @@ def test_an_edit_to_the_copied_kernel_takes_effect(emitting):
 @pytest.mark.parametrize("runs", [0, float("inf")])
 def test_arguments_come_back_from_json(runs):
     (step,) = steps_of("bik,bkj->ijb", [(3, 500, 70), (3, 70, 90)], "complex64")
-    launches, scratch = launches_for(step, default_choice(step, H100, DEFAULT_KERNELS, 1 << 30, runs), H100)
+    launches, scratch = launches_for(
+        step, default_choice(step, HOPPER, DEFAULT_KERNELS, 1 << 30, runs), HOPPER
+    )
     names = [str(slot) for slot in range(3 + len(scratch))]
     for launch in launches:
         assert from_json(json.loads(json.dumps(to_json(launch.arguments, names))), names) == launch.arguments

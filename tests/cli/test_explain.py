@@ -16,7 +16,7 @@ from triton_einsum.planner.options import DEFAULT_KERNELS
 from triton_einsum.runtime.compile import versions
 from triton_einsum.runtime.report.tables import columns
 from triton_einsum.triton_kernels.choice import GENERIC_SLOWDOWN, LoweringContext, timed_in
-from triton_einsum.triton_kernels.gpu import H100
+from triton_einsum.triton_kernels.gpu import HOPPER
 from triton_einsum.triton_kernels.matmul.family import estimates
 from triton_einsum.triton_kernels.product import product_of
 
@@ -57,7 +57,7 @@ def spelled(shapes):
 def assert_explains(step):
     why = step["explanation"]
     arithmetic, memory, launch = why["seconds"].values()
-    if launch == H100.target.launch_seconds:
+    if launch == HOPPER.target.launch_seconds:
         assert step["estimated_seconds"] == pytest.approx(launch + hypot(arithmetic, memory))
     assert why["seconds"][why["bound"]] == max(arithmetic, memory, launch)
     assert (
@@ -104,7 +104,7 @@ def test_the_chosen_candidate_is_the_tables(specialize):
 def test_the_estimates_are_the_choosers():
     (step,) = steps_of("ij,jk->ik", [(4096, 4096)] * 2)
     timed = timed_in(
-        estimates(LoweringContext(step, H100, DEFAULT_KERNELS, step.scratch_limit, False), product_of(step))
+        estimates(LoweringContext(step, HOPPER, DEFAULT_KERNELS, step.scratch_limit, False), product_of(step))
     )
     why = explained("ij,jk->ik", "4096x4096", "4096x4096")["steps"][0]["explanation"]
     listed = [(x["estimated_seconds"], x["tile"]) for x in why["candidates"] if x["specialized"]]

@@ -5,6 +5,7 @@ from triton_einsum.triton_kernels.base.product import layout_of, stored_dtype
 from triton_einsum.triton_kernels.base.sum import ACROSS, ALONG
 from triton_einsum.triton_kernels.builder import LaunchBuilder
 from triton_einsum.triton_kernels.choice import Choice, Tile
+from triton_einsum.triton_kernels.int8 import family as int8_family
 from triton_einsum.triton_kernels.product import product_of
 
 PAIRS = [
@@ -73,3 +74,14 @@ def as_base(gpu, kernel, fields, step, default):
     choice = Choice(kernel, tile, method=method, pack=pack, generic=True, **fields)
     needs_relay = bool(product.factors) or stored_dtype(product, choice) != product.output.dtype
     return choice._replace(transposes_output=choice.splits == 1 and (choice.transposes_output or needs_relay))
+
+
+def on_int8(gpu, fields, step, default):
+    """With all before `step` bound, a device's `pick` of the `int8` kernels, whatever the sizes."""
+    if len(step.operands) < 2:
+        return default
+    held = 16 * (step.compute == "float64")
+    choice = Choice(
+        "int8", int8_family.tiles_for(gpu)[-1], method="moduli" if held else "digits", held_moduli=held
+    )
+    return choice._replace(**fields)

@@ -25,7 +25,7 @@ def forced(gpu, kernel, **fields):
         assert {"matmul": "product"}.get(kernel, kernel) in gpu.kernels()
         return got
 
-    if kernel == "planes" and not gpu.described.model.fast_tf32:
+    if kernel == "planes" and not gpu.described.fast_tf32:
         pytest.skip(f"{gpu.described.name} has no planes")
     return einsum
 
@@ -43,7 +43,7 @@ def test_product_in_any_layout(gpu, seed):
 def test_the_large_tile_on_operands_that_need_no_packing(gpu, equation, dtype):
     arrays = samples([(270, 136), (260, 136)], dtype)
     assert_einsum(forced(gpu, "matmul", large=True)(equation, arrays), equation, arrays)
-    assert len(gpu.launched) == (1 if gpu.described.model.fast_tf32 or dtype != "float32" else 2)
+    assert len(gpu.launched) == (1 if gpu.described.fast_tf32 or dtype != "float32" else 2)
 
 
 @pytest.mark.parametrize(
@@ -97,7 +97,7 @@ def test_hard_inputs(gpu, kernel, kind):
 
 @pytest.mark.parametrize("kernel", ["matmul", "planes", "multiply_sum"])
 def test_float32_errs_by_less_than_5e_7(gpu, kernel):
-    if kernel == "matmul" and not gpu.described.model.fast_tf32:
+    if kernel == "matmul" and not gpu.described.fast_tf32:
         pytest.skip("plain multiply-adds keep one running sum")
     arrays = samples([(16, 4100), (4100, 9)])
     assert relative_error(forced(gpu, kernel)("ik,kj->ij", arrays), "ik,kj->ij", arrays) < 5e-7

@@ -173,7 +173,7 @@ def test_candidates_for_tuning(gpu, equation, dtype):
     choices = candidates(step, gpu.described, DEFAULT_KERNELS, step.scratch_limit)
     if not REAL_GPU:
         choices = one_of_each_kind(choices)
-    bound = {"float16": 5e-4, "float64": 1e-14}.get(dtype, 5e-7 if gpu.described.model.fast_tf32 else 3e-6)
+    bound = {"float16": 5e-4, "float64": 1e-14}.get(dtype, 5e-7 if gpu.described.fast_tf32 else 3e-6)
     gpu.call(start_compiling, step, choices)
     for choice in choices:
         assert relative_error(gpu.einsum(equation, arrays, choice), equation, arrays) < bound, choice

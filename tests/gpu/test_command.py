@@ -117,7 +117,7 @@ def test_the_choice_that_tuning_saved_is_the_one_that_runs(simulated, make_job, 
 @pytest.mark.parametrize("make_job", [water, square])
 def test_before_and_after_tuning(gpu, gpu_shell, make_job):
     job = make_job(gpu_shell)
-    if make_job is square and not gpu.described.model.fast_tf32:
+    if make_job is square and not gpu.described.fast_tf32:
         job = job._replace(bound=3e-6)  # plain multiply-adds, in one running sum
     run_and_check(gpu_shell, job)
     assert tune(gpu_shell, job)

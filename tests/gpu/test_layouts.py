@@ -90,7 +90,7 @@ def test_a_long_sum_with_a_fast_batch_is_split(gpu, dtype):
 
 
 def test_a_spectral_layer_needs_one_launch(gpu):
-    on_tensor_cores = gpu.described.model.fast_tf32 and gpu.described.rearranges_in_registers
+    on_tensor_cores = gpu.described.fast_tf32 and gpu.described.rearranges_in_registers
     equation, arrays = "bixy,ioxy->boxy", samples([(8, 16, 30, 30), (16, 20, 30, 30)], "complex64")
     assert_einsum(gpu.einsum(equation, arrays), equation, arrays)
     assert launched_names(gpu) == ["warps" if on_tensor_cores else "lanes"]

@@ -5,7 +5,7 @@ import pytest
 
 from triton_einsum.runtime.compile.versions import triton_release
 from triton_einsum.triton_kernels.choice import Choice, Tile
-from triton_einsum.triton_kernels.gpu import H100
+from triton_einsum.triton_kernels.gpu import HOPPER
 
 from ..support import assert_einsum, relative_error, samples
 from .float32 import HARD, hard_pair
@@ -39,7 +39,7 @@ def test_a_long_sum_errs_by_less_than_5e_7(gpu):
 @simulator_only
 def test_bank_conflicts_stay_within_their_bound(simulated):
     """They depend on how Triton lays a tile out, and a poor layout has five times as many accesses."""
-    if not H100._replace(triton=triton_release()).rearranges_in_registers:
+    if not HOPPER._replace(triton=triton_release()).rearranges_in_registers:
         pytest.skip("this Triton does not get the kernel")
     simulated.configure(blocks=1)
     simulated.save(a=np.zeros((32, 64, 1024), "complex64"))

@@ -6,7 +6,7 @@ import numpy as np
 from triton.runtime.interpreter import interpreter_builder
 
 from triton_einsum.runtime.devices.interpret import InterpretDevice
-from triton_einsum.triton_kernels.gpu import H100
+from triton_einsum.triton_kernels.gpu import HOPPER
 from triton_einsum.triton_kernels.launch import Pointer
 
 from ..support import assert_aligned_as_promised
@@ -15,7 +15,7 @@ from ..support import assert_aligned_as_promised
 class StrictDevice(InterpretDevice):
     """New memory is full of NaN. A launch fails if a promised alignment is false or it leaves its buffers."""
 
-    def __init__(self, gpu=H100, pick=None):
+    def __init__(self, gpu=HOPPER, pick=None):
         """`pick(contraction, choice)` may replace the default choice of a step."""
         super().__init__(gpu)
         self.pick, self.sizes, self.launched, self.held = pick, {}, [], []

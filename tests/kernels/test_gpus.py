@@ -5,7 +5,7 @@ import pytest
 from triton_einsum.cli.spellings import parse_gpu
 from triton_einsum.planner.options import DEFAULT_KERNELS
 from triton_einsum.triton_kernels import gpu as table
-from triton_einsum.triton_kernels.gpu import DESCRIBED, H100, MODELS, Gpu
+from triton_einsum.triton_kernels.gpu import DESCRIBED, HOPPER, MODELS, Gpu
 from triton_einsum.triton_kernels.lowering import candidates, launches_for, reasons_for
 
 from ..support import steps_of
@@ -43,8 +43,8 @@ def test_an_unlisted_model_is_like_the_nearest_older_one(capability, like, fast_
 
 
 def test_a_new_row_brings_its_own_rates(monkeypatch):
-    rates = H100.target.slowed(2, launch_seconds=2 * H100.target.launch_seconds)
-    row = H100.model._replace(aliases=("x1",), rates=rates, multiprocessor_speeds={"float32": 0.5})
+    rates = HOPPER.target.slowed(2, launch_seconds=2 * HOPPER.target.launch_seconds)
+    row = HOPPER.model._replace(aliases=("x1",), rates=rates, multiprocessor_speeds={"float32": 0.5})
     monkeypatch.setattr(table, "MODELS", (*MODELS, row))
     (step,) = steps_of("ij,jk->ik", [(4096, 4096)] * 2)
 
@@ -52,4 +52,4 @@ def test_a_new_row_brings_its_own_rates(monkeypatch):
         specialized = reasons_for(step, gpu, DEFAULT_KERNELS, step.scratch_limit, 1).specialized
         return [gpu.target.contraction_seconds(step), *(x.seconds for x in specialized)]
 
-    assert times(H100._replace(name="NVIDIA X1")) == pytest.approx([2 * x for x in times(H100)])
+    assert times(HOPPER._replace(name="NVIDIA X1")) == pytest.approx([2 * x for x in times(HOPPER)])

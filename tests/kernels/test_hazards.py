@@ -5,7 +5,7 @@ import pytest
 from triton_einsum.planner.options import DEFAULT_KERNELS, KernelOptions
 from triton_einsum.runtime.compile.versions import triton_release
 from triton_einsum.triton_kernels.base.members import generic_kernels
-from triton_einsum.triton_kernels.gpu import H100
+from triton_einsum.triton_kernels.gpu import HOPPER
 from triton_einsum.triton_kernels.jit import source
 from triton_einsum.triton_kernels.lowering import candidates, choose, launches_for
 
@@ -14,7 +14,7 @@ from .sass import Listing
 
 pytestmark = pytest.mark.slow
 
-HOPPER = H100._replace(triton=triton_release())
+HOPPER = HOPPER._replace(triton=triton_release())
 PRODUCT, SQUARES = "ij,jk->ik", [(1024, 1024)] * 2
 NO_SCRATCH = 0  # so that nothing can be packed
 

@@ -13,7 +13,7 @@ from benchmarks.fit_search import errors, fit
 from triton_einsum.planner.options import DEFAULT_KERNELS, KernelOptions
 from triton_einsum.planner.steps.parts import least_scratch
 from triton_einsum.triton_kernels.choice import LoweringContext
-from triton_einsum.triton_kernels.gpu import DESCRIBED, H100
+from triton_einsum.triton_kernels.gpu import DESCRIBED, HOPPER
 from triton_einsum.triton_kernels.launch import RuntimeInt, Type, leaves
 from triton_einsum.triton_kernels.lowering import candidates, choose, generic_choice, launches_for
 from triton_einsum.triton_kernels.matmul.family import estimates
@@ -26,7 +26,7 @@ from ..support import LARGE, name_of, steps_of, suite
 SUITES = {x["name"]: x for name in ("tccg", "ttc", "batch_matmul", "applied") for x in suite(name)}
 
 
-def default(equation, shapes, dtype="float32", gpu=H100, scratch=None):
+def default(equation, shapes, dtype="float32", gpu=HOPPER, scratch=None):
     (step,) = steps_of(equation, shapes, dtype)
     choice = choose(step, gpu, DEFAULT_KERNELS, step.scratch_limit if scratch is None else scratch)
     return choice, launches_for(step, choice, gpu)
@@ -136,7 +136,7 @@ def test_scratch_stays_within_its_bound(gpu):
 def test_large_cases_have_legal_grids_and_wide_offsets(case):
     for step in steps_of(case["equation"], case["shapes"], case["dtypes"]):
         for launch in launches_for(
-            step, choose(step, H100, DEFAULT_KERNELS, step.scratch_limit), H100
+            step, choose(step, HOPPER, DEFAULT_KERNELS, step.scratch_limit), HOPPER
         ).launches:
             assert 0 < launch.grid[0] < 2**31 and 0 < launch.grid[1] <= 65535
             wide = Type("int64") in [leaf for _, leaf in leaves(launch.arguments)]
@@ -157,12 +157,12 @@ def test_large_cases_have_legal_grids_and_wide_offsets(case):
 def test_no_way_to_run_a_huge_step_passes_the_largest_grid(equation, shapes, dtype, runs):
     for step in steps_of(equation, shapes, dtype):
         ways = (
-            candidates(step, H100, DEFAULT_KERNELS, 0)
+            candidates(step, HOPPER, DEFAULT_KERNELS, 0)
             if runs == inf
-            else [generic_choice(step, H100, DEFAULT_KERNELS, 0, 0)]
+            else [generic_choice(step, HOPPER, DEFAULT_KERNELS, 0, 0)]
         )
         for choice in ways:
-            assert all(0 < x.grid[0] < 2**31 for x in launches_for(step, choice, H100).launches), choice
+            assert all(0 < x.grid[0] < 2**31 for x in launches_for(step, choice, HOPPER).launches), choice
 
 
 @pytest.mark.parametrize("gpu", ["sm_100", "sm_120"])
@@ -256,8 +256,8 @@ def test_arguments_keep_the_shape_that_triton_3_6_needs():
         ("ccsd_01", "float64"),
     ):
         (step,) = steps_of(SUITES[name]["equation"], SUITES[name]["shapes"], dtype)
-        for choice in candidates(step, H100, DEFAULT_KERNELS, step.scratch_limit):
-            for launch in launches_for(step, choice, H100).launches:
+        for choice in candidates(step, HOPPER, DEFAULT_KERNELS, step.scratch_limit):
+            for launch in launches_for(step, choice, HOPPER).launches:
                 check(tuple(x for x in launch.arguments if isinstance(x, tuple)))
 
 
@@ -266,7 +266,7 @@ def test_arguments_keep_the_shape_that_triton_3_6_needs():
 def test_a_well_laid_product_takes_what_the_planner_expects(sizes, dtype):
     m, n, k = sizes
     (step,) = steps_of("ik,jk->ij", [(m, k), (n, k)], dtype)
-    context = LoweringContext(step, H100, DEFAULT_KERNELS, step.scratch_limit, tuning=False)
+    context = LoweringContext(step, HOPPER, DEFAULT_KERNELS, step.scratch_limit, tuning=False)
     best = estimates(context, product_of(step))[0]
-    chosen = H100.target.launch_seconds + best.seconds
-    assert chosen == pytest.approx(H100.target.contraction_seconds(step), rel=0.35)
+    chosen = HOPPER.target.launch_seconds + best.seconds
+    assert chosen == pytest.approx(HOPPER.target.contraction_seconds(step), rel=0.35)

@@ -12,7 +12,7 @@ from triton_einsum.planner.options import DEFAULT_KERNELS
 from triton_einsum.planner.steps.contraction import Contraction, Strided, dense_strides
 from triton_einsum.runtime.devices.interpret import InterpretDevice
 from triton_einsum.triton_kernels.builder import LaunchBuilder
-from triton_einsum.triton_kernels.gpu import H100
+from triton_einsum.triton_kernels.gpu import HOPPER
 from triton_einsum.triton_kernels.jit.worker import build
 from triton_einsum.triton_kernels.launch import Type
 from triton_einsum.triton_kernels.lowering import candidates, choose, launches_for
@@ -37,7 +37,7 @@ def step_of(equation, text, sizes, dtype="float32"):
 
 
 def launches_of(step):
-    return launches_for(step, choose(step, H100, DEFAULT_KERNELS, step.scratch_limit), H100).launches
+    return launches_for(step, choose(step, HOPPER, DEFAULT_KERNELS, step.scratch_limit), HOPPER).launches
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ def launches_of(step):
 )
 def test_operands_are_reused_where_they_have_sides(equation, text, kernel):
     step = step_of(equation, text, {x: 512 for x in "ijk" if x in equation})
-    found = candidates(step, H100, DEFAULT_KERNELS, step.scratch_limit)
+    found = candidates(step, HOPPER, DEFAULT_KERNELS, step.scratch_limit)
     assert found[0].kernel == kernel and 2 < len(found) < 10
 
 
@@ -61,8 +61,8 @@ def test_operands_are_reused_where_they_have_sides(equation, text, kernel):
 @pytest.mark.parametrize("equation", ["ik,jk->ij", "ik,k->i"])
 def test_scratch_is_kept_to(equation, scratch):
     step = step_of(equation, "max(a + b)", {x: n for x, n in zip("ijk", (33, 70, 100_000)) if x in equation})
-    for choice in candidates(step, H100, DEFAULT_KERNELS, scratch):
-        assert sum(launches_for(step, choice, H100).scratch) <= scratch
+    for choice in candidates(step, HOPPER, DEFAULT_KERNELS, scratch):
+        assert sum(launches_for(step, choice, HOPPER).scratch) <= scratch
 
 
 def test_other_numbers_and_sizes_share_a_kernel():
@@ -79,7 +79,7 @@ def test_interpreted_with_64_bit_indices_or_without(seed):
     with mock.patch.object(
         LaunchBuilder, "index_type", lambda *_, **__: Type(rng.choice(["int32", "int64"]))
     ):
-        choice = random_choice(rng, job.memory()[0], H100)
+        choice = random_choice(rng, job.memory()[0], HOPPER)
         assert_job(run_step(InterpretDevice(), *job.arguments(), choice), job)
 
 
@@ -92,7 +92,7 @@ def test_a_fill_and_a_scalar():
 
 
 def machine_code(step):
-    binary = build(launches_of(step)[-1], H100.capability, listings=False)
+    binary = build(launches_of(step)[-1], HOPPER.capability, listings=False)
     assert not binary.spill_bytes
     return Listing(binary.cubin)
 

@@ -16,7 +16,7 @@ from triton_einsum.planner.options import DEFAULT_KERNELS, MANY_RUNS, KernelOpti
 from triton_einsum.planner.plan import make_plan
 from triton_einsum.runtime.compile import tuning
 from triton_einsum.triton_kernels.base.members import generic_kernels
-from triton_einsum.triton_kernels.gpu import DESCRIBED, H100
+from triton_einsum.triton_kernels.gpu import DESCRIBED, HOPPER
 from triton_einsum.triton_kernels.lowering import candidates, default_choice, launches_for
 
 from ..support import network, random_einsum, steps_of, suite
@@ -25,14 +25,14 @@ NEVER = Options(specialize="never")
 
 
 @cache
-def members(dtype, gpu=H100):
+def members(dtype, gpu=HOPPER):
     return set(generic_kernels(dtype, gpu, DEFAULT_KERNELS))
 
 
 def choice_for(equation, shapes, runs, dtype="float32", scratch=None):
     (step,) = steps_of(equation, shapes, dtype)
     return default_choice(
-        step, H100, DEFAULT_KERNELS, step.scratch_limit if scratch is None else scratch, runs
+        step, HOPPER, DEFAULT_KERNELS, step.scratch_limit if scratch is None else scratch, runs
     )
 
 
@@ -56,8 +56,8 @@ def test_large_products_keep_to_the_base_set_and_to_their_scratch(dtype):
     for case in suite("tccg") + suite("square"):
         (step,) = steps_of(case["equation"], case["shapes"], dtype)
         for room in (step.scratch_limit, step.traffic // 2, 0):
-            choice = default_choice(step, H100, DEFAULT_KERNELS, room, runs=0)
-            launches, scratch = launches_for(step, choice, H100)
+            choice = default_choice(step, HOPPER, DEFAULT_KERNELS, room, runs=0)
+            launches, scratch = launches_for(step, choice, HOPPER)
             assert {x.variant() for x in launches} <= members(dtype) and sum(scratch) <= room
             assert room < step.scratch_limit or choice.kernel != "multiply_sum", case["name"]
 
@@ -69,7 +69,7 @@ def test_large_products_are_specialised_for_many_runs(dtype, precision):
     for case in suite("tccg") + suite("square"):
         (step,) = steps_of(case["equation"], case["shapes"], dtype)
         assert not default_choice(
-            step, H100, KernelOptions(precision), step.scratch_limit, MANY_RUNS
+            step, HOPPER, KernelOptions(precision), step.scratch_limit, MANY_RUNS
         ).generic, case["name"]
 
 
@@ -106,8 +106,8 @@ def test_a_tuned_step_keeps_its_winner_unless_none_may_be_specialised(tmp_path, 
     monkeypatch.setenv("EINSUM_CACHE_DIR", str(tmp_path))
     (step,) = steps_of("ij,jk->ik", [(300, 300)] * 2)
     autotuned, winner = (
-        tuning.AutotuneCache(H100),
-        candidates(step, H100, DEFAULT_KERNELS, step.scratch_limit)[1],
+        tuning.AutotuneCache(HOPPER),
+        candidates(step, HOPPER, DEFAULT_KERNELS, step.scratch_limit)[1],
     )
     autotuned.put(step, DEFAULT_KERNELS, winner)
     assert autotuned.choose(step, DEFAULT_KERNELS, step.scratch_limit, runs=1) == winner

@@ -7,14 +7,18 @@ import pytest
 from triton_einsum.planner.fusion.costs import priced_forms
 from triton_einsum.planner.fusion.masks import mask_of
 from triton_einsum.planner.ir.build import with_gradients
+from triton_einsum.planner.ir.network import Operand
 from triton_einsum.planner.options import Options
 from triton_einsum.planner.plan import make_plan
+from triton_einsum.planner.program.compiled import CompiledProgram
+from triton_einsum.planner.program.parsing import parse
+from triton_einsum.planner.program.source import program_of
 from triton_einsum.planner.saved import from_json, to_json
 from triton_einsum.runtime.report.description import total_flops
 from triton_einsum.triton_kernels.gpu import DESCRIBED
 from triton_einsum.triton_kernels.lowering import choose, launches_for
 
-from ..fusions import CASES, INDICES, inputs_of, plan_of
+from ..fusions import CASES, INDICES, PAIRS, UNSTORED, inputs_of, plan_of
 from ..support import ROOT, steps_of, suite
 
 SIZES = {"h": 8, "g": 4, "q": 8000, "k": 9001, "d": 64, "e": 64, "p": 3}
@@ -135,3 +139,42 @@ def test_a_maximum_is_computed_beside_the_terms_that_it_is_compared_with():
     (last,) = (x.node for x in plan.parts if x.node.name == plan.graph.outputs[0])
     assert [x.op.reduction for x in last.op.members] == ["sum", "max", "sum"]
     assert set(last.reads) == {"X", "Y", "b"}
+
+
+SQUARE = {"X": (200_000, 64), "Y": (200_000, 64), "b": (200_000,), "t": (200_000,)}
+
+
+def plan_of_pairs(text):
+    shapes = {name: shape for name, shape in SQUARE.items() if f"{name}[" in PAIRS + text}
+    return plan_of(PAIRS + text.replace("t[q]", "int64(t[q])"), shapes)
+
+
+@pytest.mark.parametrize("text", UNSTORED)
+def test_diagonals_and_maxima_of_all_pairs_need_no_matrix(text):
+    assert plan_of_pairs(text).peak_bytes < 1 << 30
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "o[q] = sum(s[q,k] > s[q,q], k)",
+        "o[q] = s[q,q] == max(s[q,k], k)",
+        "o[q] = sum(s[q,k] >= s[q,t[q]], k)",
+        "o[q] = sum(s[q,k] > s[q,0], k)",
+        "o = sum(s[q,k] == max(s[q,k], q, k), q, k)",
+        "o[q] = sum(sqrt(max(s[q,k], q, k) - s[q,k]), k)",
+    ],
+)
+def test_terms_that_are_compared_with_one_of_them_are_computed_once(text):
+    plan = plan_of_pairs(text)
+    assert sum(total_flops(x.plan) for x in plan.parts) < 1.5 * 2 * 64 * 200_000**2
+    assert not any(x.kind == "diagonal" for x in plan.fusions)
+
+
+def test_a_kernel_matrix_is_not_hoisted_out_of_a_loop():
+    source = program_of(parse("b[i] = exp(-sum((X[i,d] - X[j,d]) ** 2, d)) * b[j]"), [], 5)
+    for points, is_hoisted in ((200_000, False), (2000, True)):
+        inputs = {"X": Operand((points, 3), "float32"), "b": Operand((points,), "float32")}
+        compiled = CompiledProgram(source, inputs, Options())
+        assert bool(compiled.setup) == is_hoisted
+        assert all(make_plan(x.graph, Options()).peak_bytes < 100 << 20 for x in compiled.phases)

@@ -6,7 +6,7 @@ from torch.autograd import gradcheck, gradgradcheck
 
 import triton_einsum
 
-from ..fusions import CASES, inputs_of, storing_nothing
+from ..fusions import CASES, PAIRS, UNSTORED, inputs_of, storing_nothing
 from .test_backward_pass import saved_by
 
 SMALL = {"q": 5, "k": 6, "d": 3, "e": 2}
@@ -46,6 +46,15 @@ def test_nothing_of_the_size_of_the_scores_is_saved(name, limit):
         stored, saved = saved_by(lambda: as_function(name, tensors, seed=1)(*tensors.values()))
         assert sum(x.numel() for x in saved) >= 1500 * 1600
         torch.testing.assert_close(got, torch.autograd.grad(stored, [*tensors.values()], cotangent))
+
+
+@pytest.mark.parametrize("text", UNSTORED[:4])
+def test_gradients_through_diagonals(text):
+    arrays = inputs_of(PAIRS + text, "float64", q=5, k=5, d=3)
+    with storing_nothing():
+        program = triton_einsum.program(PAIRS + text)
+        tensors = [torch.from_numpy(x).requires_grad_() for x in arrays.values()]
+        assert gradcheck(lambda *x: program(dict(zip(arrays, x)))["o"], tensors, fast_mode=True)
 
 
 def test_vmap_and_grad():

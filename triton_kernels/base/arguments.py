@@ -126,4 +126,5 @@ class Guard(NamedTuple):
 
 def guard(flags: ScalarTensor | None) -> Guard:
     """Return the argument by which flags decide which blocks run. Without flags, every block runs."""
-    return Guard(Pointer(flags.slot if flags else 0, 0, "*i32", 1), narrow(int(flags is not None)))
+    slot, offset = (flags.slot, flags.offset * itemsize(flags.dtype)) if flags else (0, 0)
+    return Guard(Pointer(slot, offset, "*i32", 1), narrow(int(flags is not None)))

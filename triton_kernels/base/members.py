@@ -52,8 +52,8 @@ def _products(
         step = Contraction((side,) * 3, operands, Strided(dtype, (0, 1, side)), compute)
         for rated in tiles_for(compute, method, gpu):
             yield step, Choice("matmul", rated.tile, method=method, generic=True)
-        if method == "split3" and (tile := planes_tile(gpu)):
-            yield step, Choice("planes", tile, method=method, generic=True)
+        if method in ("split3", "ieee") and (tile := planes_tile(gpu)):
+            yield step, Choice("planes", tile, method="split3", generic=True)
 
 
 def _reversal(dtype: str, modes: int) -> Contraction:

@@ -222,7 +222,7 @@ class ProductLaunches:
         else:
             self.add_product([self.operand(ROWS), self.operand(COLUMNS)], target)
         if choice.splits > 1 or self.product.factors:
-            self.add_finish(target)
+            add_finish(builder, self.product, target, self.staged_modes)
         elif choice.transposes_output:
             copy(builder, target, self.product.output, self.staged_modes)
 
@@ -311,14 +311,15 @@ class ProductLaunches:
         resources = tile.warps, tile.stages, self.gpu.shared_bytes, registers
         self.builder.add(Launch(kernel, name, (self.blocks, 1), arguments, *resources))
 
-    def add_finish(self, parts: ScalarTensor) -> None:
-        """Add up a split sum's parts, and multiply by the output's factors."""
-        factors = self.product.factors
-        tensors = [_as_numbers(x) for x in (parts, *(factor.tensor for factor in factors))]
-        conjugated = [place for place, factor in enumerate(factors, 1) if factor.conjugate]
-        outputs = [mode for mode in self.staged_modes if mode != PAIR_OUT]
-        target = _as_numbers(self.product.output)
-        add_sum(self.builder, SumOfProducts(tensors, target, outputs, [SPLIT], parts.dtype, conjugated))
+
+def add_finish(
+    builder: LaunchBuilder, product: MatrixProduct, parts: ScalarTensor, modes: Sequence[int]
+) -> None:
+    """Add up a split sum's parts, which have these modes and SPLIT, and multiply by the output's factors."""
+    tensors = [_as_numbers(x) for x in (parts, *(factor.tensor for factor in product.factors))]
+    conjugated = [place for place, factor in enumerate(product.factors, 1) if factor.conjugate]
+    outputs, target = [mode for mode in modes if mode != PAIR_OUT], _as_numbers(product.output)
+    add_sum(builder, SumOfProducts(tensors, target, outputs, [SPLIT], parts.dtype, conjugated))
 
 
 def _as_numbers(tensor: ScalarTensor) -> ScalarTensor:
@@ -346,7 +347,7 @@ def method_for(compute: str, precision: str, gpu: Gpu) -> str:
         return "native"
     if precision == "fast":
         return "tf32"
-    return "split3" if gpu.model.fast_tf32 else "ieee"
+    return "split3" if gpu.fast_tf32 else "ieee"
 
 
 def tiles_for(compute: str, method: str, gpu: Gpu) -> list[RatedTile]:
@@ -366,7 +367,7 @@ def planes_tile(gpu: Gpu) -> Tile | None:
     both_planes = 2 * itemsize("float16")
     return (
         within_shared_memory(PLANES.tile, both_planes, both_planes, "planes", gpu)
-        if gpu.model.fast_tf32
+        if gpu.fast_planes
         else None
     )
 
@@ -406,36 +407,41 @@ def _in_one_chunk(context: LoweringContext) -> list[Timed]:
     batch, m, n, k = product.sizes(builder)
     if max(batch * m, batch * n, k) >= INDEX_LIMIT:  # offsets have 64 bits, but indices 32
         return []
-    return list(_Estimates(context, builder, product, swap=n > m).all())
+    method = method_for(product.compute, context.options.precision, context.gpu)
+    found = list(_Estimates(context, builder, product, n > m, method).products())
+    if method in ("split3", "ieee"):  # 3xTF32 recomputes the tiles that the guard of split-FP16 flags
+        found += _Estimates(context, builder, product, n > m, "split3").planes()
+    return found
 
 
 class _Estimates:
     """The estimates of one generic product, whose longer free group gives the rows."""
 
     def __init__(
-        self, context: LoweringContext, builder: LaunchBuilder, product: MatrixProduct, swap: bool
+        self,
+        context: LoweringContext,
+        builder: LaunchBuilder,
+        product: MatrixProduct,
+        swap: bool,
+        method: str,
     ) -> None:
         self.builder, self.gpu, self.scratch = builder, context.gpu, context.scratch
         self.product = product.swapped() if swap else product
         self.model = MatmulModel(builder, self.product, self.gpu, self.scratch, swap)
-        method = method_for(product.compute, context.options.precision, self.gpu)
         self.layout = layout_of(builder, self.product, method)
         rows, columns = (x.in_place(builder) is None for x in self.layout.packings)
         self.choice = Choice("matmul", PLANES.tile, 1, method, swap, (rows, columns), generic=True)
         self.packed = [x for x, packed in zip(self.layout.packings, self.choice.pack) if packed]
 
-    def all(self) -> Iterator[Timed]:
+    def products(self) -> Iterator[Timed]:
         model, compute = self.model, self.product.compute
         packed_bytes = sum(x.scalars(self.builder) for x in self.packed) * itemsize(compute)
         packing = self.packing_seconds()
         for rated in tiles_for(compute, self.choice.method, self.gpu):
             for splits in model.split_counts(rated.tile):
-                seconds = packing + GENERIC_SLOWDOWN * model.tile_seconds(rated, splits)
+                seconds = packing + GENERIC_SLOWDOWN * model.tile_seconds(rated, splits, self.choice.method)
                 choice = self.choice._replace(tile=rated.tile, splits=splits)
                 yield from self.stored(seconds, choice, packed_bytes)
-        tile = planes_tile(self.gpu)
-        if tile and self.choice.method == "split3" and not model.planes_excluded():
-            yield from self.planes(packing, tile)
 
     def packing_seconds(self) -> float:
         seconds = 0.0
@@ -446,14 +452,16 @@ class _Estimates:
                 seconds += self.gpu.target.launch_seconds
         return seconds
 
-    def planes(self, packing: float, tile: Tile) -> Iterator[Timed]:
-        model, target = self.model, self.gpu.target
+    def planes(self) -> Iterator[Timed]:
+        model, target, tile = self.model, self.gpu.target, planes_tile(self.gpu)
+        if not tile or model.planes_excluded():
+            return
         rows = model.batch * (model.m + model.n)
         scanned = rows * round_up(model.k, SPLIT_TILE.k) * itemsize("float32")
         launches = 3 + 2 * len(self.packed)  # two splits and the redoing, for which packing may be repeated
         passes = PLANES_PASS_SLOWDOWN * target.memory_seconds(_SPLIT_PASSES * scanned)
-        seconds = packing + launches * target.launch_seconds + passes
-        seconds += GENERIC_SLOWDOWN * model.tile_seconds(PLANES._replace(tile=tile), 1)
+        seconds = self.packing_seconds() + launches * target.launch_seconds + passes
+        seconds += GENERIC_SLOWDOWN * model.tile_seconds(PLANES._replace(tile=tile), 1, "planes")
         # The last two are flags.
         words = rows * (round_up(model.k, CHUNK) + ROW_STATS) + model.blocks(tile) + 1
         yield from self.stored(

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import NamedTuple
 
-from ...planner.dtypes import itemsize
+from ...planner.dtypes import double, itemsize
 from ...planner.ir.expr import ExprBuilder, ScalarExpr
 from ...planner.rounding import ceil_div, power_of_two, round_up
 from ...planner.steps.contraction import ALIGNMENT, Contraction, dense_strides
-from ...planner.target import SHAPES_NEEDED, kernel_for_shape, priced_as
+from ...planner.target import SHAPES_NEEDED, suits_blocked
 from ..builder import LaunchBuilder
 from ..choice import Choice, Excluded, KernelVerdict, LoweringContext, Tile, unestimated
 from ..elementwise.family import (
@@ -65,16 +65,18 @@ def sides_of(contraction: Contraction) -> Sides:
 
 
 def product_work(contraction: Contraction, sides: Sides) -> MapReduceWork:
-    return work_of(contraction, contraction.expr or _integer_expr(contraction, sides))
+    return work_of(contraction, contraction.expr or _product_expr(contraction, sides))
 
 
-def _integer_expr(contraction: Contraction, sides: Sides) -> ScalarExpr:
-    """Return the expression of an ordinary integer product.
+def _product_expr(contraction: Contraction, sides: Sides) -> ScalarExpr:
+    """Return the expression of an ordinary product.
 
     Each side's factors are multiplied first, since that is done once for a whole row or column.
     """
     dtype = contraction.compute
-    if dtype != "bool":  # sums wrap alike in any wider type
+    if dtype == "float64":
+        dtype = double(contraction.output.dtype)
+    elif dtype != "bool":  # sums wrap alike in any wider type
         dtype = "int64" if itemsize(dtype) == 8 else "int32"
     ops = ExprBuilder()
 
@@ -160,9 +162,11 @@ SUM_BLOCK = 128  # additions in a row before a float32 partial sum moves to the 
 def choices(context: LoweringContext) -> list[KernelVerdict]:
     """Return the choices for a product that is large enough to reuse its loads, the default first."""
     contraction, gpu = context.contraction, context.gpu
+    if contraction.is_product and contraction.compute == "float64" and gpu.float64_dot:
+        return [Excluded("blocked", "takes float64 only where Triton has no dot for it", is_obvious=True)]
     sides = sides_of(contraction)
     batch, m, n, k = map(contraction.size, (*sides, contraction.summed))
-    if kernel_for_shape(m, n, k, priced_as(contraction, contraction.compute)) != "blocked":
+    if not suits_blocked(m, n, k):
         is_no_product = len(contraction.operands) < 2 or not contraction.summed
         return [Excluded("blocked", SHAPES_NEEDED["blocked"], is_obvious=is_no_product)]
     fastest = min(contraction.kept, key=lambda mode: abs(contraction.output.strides[mode]))

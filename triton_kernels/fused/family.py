@@ -44,7 +44,7 @@ def choices(context: LoweringContext) -> list[KernelVerdict]:
     if "float64" in computes and not gpu.float64_dot:
         release = ".".join(map(str, gpu.model.float64_dot_since))
         return [Excluded("fused", f"needs Triton {release} or later for float64 on sm_{gpu.capability}")]
-    method = "tf32" if context.options.precision == "fast" else "split3" if gpu.model.fast_tf32 else "ieee"
+    method = "tf32" if context.options.precision == "fast" else "split3" if gpu.fast_tf32 else "ieee"
     method = method if "float32" in computes else "native" if computes else ""
     tiles = list(dict.fromkeys(_dot_tiles(layout, method, gpu) if computes else _plain_tiles(layout)))
     found = [choice for tile in tiles if (choice := _choice_for(layout, tile, method, context))]

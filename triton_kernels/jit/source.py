@@ -9,7 +9,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from ..gpu import WARP
+from ..gpu import TENSOR_MEMORY_COLUMNS, WARP
 from ..launch import Launch, Pointer, RuntimeInt, Type, leaves, map_leaves
 
 
@@ -49,7 +49,9 @@ def compile_launch(launch: Launch, capability: int) -> Any:
     }
     kernel = triton.compile(source, GPUTarget("cuda", capability, WARP), options)
     # Where Triton stages a tile depends on its version and on details that the tile rule cannot foresee.
-    if kernel.metadata.shared > launch.shared_bytes and launch.stages > 1:
+    is_too_large = kernel.metadata.shared > launch.shared_bytes
+    is_too_large |= (kernel.metadata.tmem_size or 0) > TENSOR_MEMORY_COLUMNS
+    if is_too_large and launch.stages > 1:
         return compile_launch(launch._replace(stages=launch.stages - 1), capability)
     # The lowering foresees the known cases. This catches any other, since the result would be wrong.
     if leaves_registers_in_flight(kernel.asm["ptx"]) and launch.stages > 1:

@@ -35,6 +35,7 @@ def build(launch: Launch, capability: int, listings: bool) -> Binary:
             global_scratch=kernel.metadata.global_scratch_size,
             registers=int(usage["REG"]),
             spill_bytes=int(usage["STACK"]),
+            tensor_columns=kernel.metadata.tmem_size or 0,
             ptx=ptx if listings else "",
             sass=dump("-sass") if listings else "",
         )

@@ -1,7 +1,7 @@
 """The matmul's tiles, the time that each would take, and what a poor layout adds to that.
 
 Rates are TFLOP/s for one multiprocessor of an H200. Other GPUs use the same tiles within their shared memory,
-scaled by `GpuModel.multiprocessor_speeds`.
+scaled by `Gpu.speed`.
 
 The values are estimates, which the prototype's times support only in part. About half of the tiles were timed
 too seldom, or never, and their rates are guesses. `python -m benchmarks.fit` names those, refits the others,
@@ -117,6 +117,13 @@ def table_for(compute: str, method: str) -> list[RatedTile]:
     return {"split3": _SPLIT3, "tf32": _TF32, "ieee": _IEEE}[method]
 
 
+def speed_of(compute: str, method: str, gpu: Gpu) -> float:
+    """Return how many times faster than their table's rates these tiles run on a GPU."""
+    if method == "native":
+        return gpu.speed("float64_tensor" if compute == "float64" else "half")
+    return gpu.speed({"split3": "tf32", "tf32": "tf32", "ieee": "float32", "planes": "half"}[method])
+
+
 def _for_sum(tile: Tile, k: int) -> Tile:
     """Fit a tile to `k` terms: shallower if that pads much less, and with no pipeline for a single step."""
     depth = tile.k
@@ -154,7 +161,7 @@ def within_registers(tile: Tile, compute: str, method: str, gpu: Gpu) -> Tile:
     if method == "split3" and not gpu.model.shared_operands and outputs >= _MANY_OUTPUTS:
         # Both parts of both operands lie in registers too. A sum that was one step now needs a pipeline.
         return tile._replace(k=LEAST_DOT_SIDE, stages=_STAGES)
-    if compute == "float64" and not gpu.model.float64_tensor_cores and tile.stages == 1:
+    if compute == "float64" and not gpu.float64_tensor_cores and tile.stages == 1:
         # With no loop, a thread loads all terms of its rows and columns at once.
         return tile._replace(k=LEAST_DOT_SIDE, warps=2 * tile.warps, stages=_STAGES)
     return tile

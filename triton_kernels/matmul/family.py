@@ -43,6 +43,7 @@ from .costs import (
     direction_penalty,
     narrowness_penalty,
     rated_tiles,
+    speed_of,
     store_penalty,
     within_registers,
     within_shared_memory,
@@ -84,10 +85,16 @@ def _verdicts(context: LoweringContext) -> list[KernelVerdict]:
     along_batch = [*lanes.choices(context), *warps.choices(contraction, gpu)]
     if contraction.compute != "float64" or gpu.float64_dot:
         return [*estimates(context, product), *along_batch, *_in_chunks(context, product)]
+    from ..blocked import family as blocked  # as the families are, it is imported only when it is needed
+
     release = ".".join(map(str, gpu.model.float64_dot_since))
-    # The only rival is then `multiply_sum`, which runs the step if this family has no choice.
-    rival_seconds = _multiply_sum_seconds(contraction, gpu)
-    slower = Excluded("lanes", "is estimated to be slower than multiply_sum")
+    # The rival is the kernel that runs the step if this family has no choice.
+    rival = "blocked" if timed_in(blocked.choices(context)) else "multiply_sum"
+    if rival == "blocked":
+        rival_seconds = gpu.target.native_seconds(contraction)
+    else:
+        rival_seconds = _multiply_sum_seconds(contraction, gpu)
+    slower = Excluded("lanes", f"is estimated to be slower than {rival}")
     return [
         Excluded("matmul", f"needs Triton {release} or later for float64 on sm_{gpu.capability}"),
         *(slower if isinstance(x, Timed) and x.seconds >= rival_seconds else x for x in along_batch),
@@ -227,7 +234,6 @@ class MatmulModel:
         self.builder = builder
         self.product = product
         self.gpu, self.target = gpu, gpu.target
-        self.speed = gpu.speed(product.compute)
         self.scratch = scratch  # the most bytes that a choice may use
         self.swap = swap  # whether `product` is the step's, swapped
         self.sides = product.rows, product.columns
@@ -251,7 +257,7 @@ class MatmulModel:
         if precision == "fast":
             return "tf32", []
         not_tf32 = Excluded("tf32", "needs --precision fast")
-        if not self.gpu.model.fast_tf32:
+        if not self.gpu.fast_tf32:
             return "ieee", [not_tf32, Excluded("split3", "needs a GPU whose TF32 is fast")]
         few = _TINY_OUTPUTS * self.gpu.multiprocessors
         if self.k <= SHORT_SUM and self.batch * self.m * self.n <= few:
@@ -277,7 +283,7 @@ class MatmulModel:
             if tile is None or self.spills(tile, method, packed=may_pack):
                 continue
             for splits in self.split_counts(tile):
-                seconds = self.tile_seconds(rated._replace(tile=tile), splits)
+                seconds = self.tile_seconds(rated._replace(tile=tile), splits, method)
                 yield Timed(seconds, Choice("matmul", tile, splits, method, self.swap))
 
     def spills(self, tile: Tile, method: str, packed: bool) -> bool:
@@ -287,7 +293,7 @@ class MatmulModel:
         Each thread holds all terms of its rows of the left operand across that barrier.
         """
         compute = self.product.compute
-        is_plain = method == "ieee" or (compute == "float64" and not self.gpu.model.float64_tensor_cores)
+        is_plain = method == "ieee" or (compute == "float64" and not self.gpu.float64_tensor_cores)
         output_bytes = tile.m * tile.n * itemsize(compute) // (WARP * tile.warps)
         return (
             is_plain and output_bytes > _MOST_HELD_BYTES and self.product.columns.is_computed(compute, packed)
@@ -300,9 +306,10 @@ class MatmulModel:
         filling = [waves * self.gpu.multiprocessors // blocks for waves in _WAVES]
         return sorted({1} | {max(1, min(count, most)) for count in filling})
 
-    def tile_seconds(self, rated: RatedTile, splits: int) -> float:
+    def tile_seconds(self, rated: RatedTile, splits: int, method: str) -> float:
         blocks = self.blocks(rated.tile) * splits
-        arithmetic = compute_seconds(rated, blocks, ceil_div(self.k, splits), self.gpu) / self.speed
+        speed = speed_of(self.product.compute, method, self.gpu)
+        arithmetic = compute_seconds(rated, blocks, ceil_div(self.k, splits), self.gpu) / speed
         occupancy = min(1, blocks * rated.tile.warps / (_BUSY_WARPS * self.gpu.multiprocessors))
         memory = self.memory_seconds / occupancy**0.5
         seconds = self.target.overlapped(arithmetic, memory)
@@ -414,9 +421,8 @@ class MatmulModel:
             yield Excluded("planes", "has no tile that fits the shared memory")
             return
         packed = [2 * self.packed_bytes(i, "float16", "split3") for i in (ROWS, COLUMNS)]
-        arithmetic = (
-            compute_seconds(PLANES._replace(tile=tile), self.blocks(tile), self.k, self.gpu) / self.speed
-        )
+        arithmetic = compute_seconds(PLANES._replace(tile=tile), self.blocks(tile), self.k, self.gpu)
+        arithmetic /= speed_of("float32", "planes", self.gpu)
         # An operand is read by its scan and by its pack, which writes the planes.
         passes = PLANES_PASS_SLOWDOWN * self.target.memory_seconds(2 * sum(self.operand_bytes) + sum(packed))
         splitting = PLANES_LAUNCHES * self.target.launch_seconds + passes
@@ -449,8 +455,8 @@ class MatmulModel:
             return Excluded("planes", "needs float32", is_obvious=True)
         if self.windows:
             return Excluded("planes", UNFOLDS)
-        if not self.gpu.model.fast_tf32:  # 3xTF32 recomputes the tiles that its guard flags
-            return Excluded("planes", "needs a GPU whose TF32 is fast")
+        if not self.gpu.fast_planes:
+            return Excluded("planes", "needs a GPU whose float16 is fast enough to pay for three products")
         if min(self.m, self.n, self.k) < LEAST_PLANES_SIDE:
             return Excluded("planes", f"needs M, N and K of at least {LEAST_PLANES_SIDE} reals")
         if self.k > _LONGEST_PLANES_SUM:

@@ -64,7 +64,7 @@ def choices(contraction: Contraction, gpu: Gpu) -> list[KernelVerdict]:
         return [
             Excluded("warps", "needs complex64 tensors whose batch is their fastest axis", is_obvious=True)
         ]
-    if not gpu.model.fast_tf32:
+    if not gpu.fast_tf32:
         return [Excluded("warps", "needs a GPU whose TF32 is fast")]
     if not gpu.rearranges_in_registers:
         return [Excluded("warps", "needs a Triton older than 3.8")]
@@ -76,7 +76,7 @@ def choices(contraction: Contraction, gpu: Gpu) -> list[KernelVerdict]:
     cache = terms * (tile.m + tile.n) * itemsize(_DTYPE) / L2_BYTES_PER_SECOND
     memory = gpu.target.memory_seconds(contraction.traffic)
     arithmetic = (
-        terms * tile.m * tile.n * real_products(_DTYPE) / _MULTIPLY_ADDS_PER_SECOND / gpu.speed("float32")
+        terms * tile.m * tile.n * real_products(_DTYPE) / _MULTIPLY_ADDS_PER_SECOND / gpu.speed("tf32")
     )
     return [Timed(gpu.target.overlapped(arithmetic, max(cache, memory)), Choice("warps", tile))]
 

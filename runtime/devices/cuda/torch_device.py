@@ -39,8 +39,10 @@ class TorchDevice(GpuDevice):
         properties = torch.cuda.get_device_properties(index)
         capability = 10 * properties.major + properties.minor
         with building("its launcher"):
-            shared = triton.runtime.driver.active.utils.get_device_properties(index)["max_shared_mem"]
-        gpu = Gpu(properties.name, capability, properties.multi_processor_count, shared, triton_release())
+            reported = triton.runtime.driver.active.utils.get_device_properties(index)
+        sizes = properties.multi_processor_count, reported["max_shared_mem"]
+        clocks = (reported[x] for x in ("sm_clock_rate", "mem_clock_rate", "mem_bus_width"))
+        gpu = Gpu(properties.name, capability, *sizes, triton_release(), *clocks)
         super().__init__(index, gpu)
         self._device = torch.device("cuda", index)
         self._captured: dict[int, Buffer] = {}  # by address, the tables that the user's own graphs may read

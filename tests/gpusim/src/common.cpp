@@ -31,6 +31,8 @@ static Settings read_settings() {
   std::string gpu = variable("GPUSIM_GPU");
   Settings found = gpu == "sm_80"   ? Settings{80, 108, 163 << 10, 80ull << 30}
                    : gpu == "sm_86" ? Settings{86, 82, 99 << 10, 24ull << 30}
+                   : gpu == "sm_89" ? Settings{89, 128, 99 << 10, 24ull << 30}
+                   : gpu == "sm_120" ? Settings{120, 170, 99 << 10, 32ull << 30}
                    : gpu == "sm_75" ? Settings{75, 40, 64 << 10, 16ull << 30}
                                     : Settings{90, 132, 227 << 10, 80ull << 30};
   if (u64 bytes = atoll(variable("GPUSIM_MEMORY").c_str())) found.memory = bytes;

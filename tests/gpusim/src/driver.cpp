@@ -215,13 +215,19 @@ void start() {
 
 int device_attribute(int attribute) {
   const Settings& s = settings();
-  bool graphics = s.capability == 86;
+  bool graphics = s.capability == 86 || s.capability == 89 || s.capability == 120;
+  // Kilohertz of the cores and of the memory, and the bus's bits: of an A100, an RTX 3090, 4090 and 5090, and an H200.
+  const std::map<int, std::array<int, 3>> all_clocks = {
+      {75, {1'590'000, 5'001'000, 256}},  {80, {1'410'000, 1'593'000, 5120}},  {86, {1'695'000, 9'751'000, 384}},
+      {89, {2'520'000, 10'501'000, 384}}, {120, {2'407'000, 14'001'000, 512}}, {90, {1'980'000, 3'201'000, 6144}},
+  };
+  const auto& clocks = all_clocks.at(s.capability);
   const std::map<int, int> values = {
       {1, 1024}, {2, 1024}, {3, 1024}, {4, 64},                  // threads in a block
       {5, INT32_MAX}, {6, 65535}, {7, 65535},                    // blocks in a grid
       {8, 48 << 10}, {81, s.shared_limit + SHARED_START}, {97, s.shared_limit}, {111, SHARED_START},  // shared memory
       {10, LANES}, {12, 65536}, {82, 65536},                     // the warp; registers
-      {13, 1'000'000}, {36, 1'000'000}, {37, 4096},              // made-up clocks and bus width
+      {13, clocks[0]}, {36, clocks[1]}, {37, clocks[2]},
       {16, s.multiprocessors}, {39, graphics ? 1536 : 2048},     // multiprocessors, and threads in each
       {38, (graphics ? 6 : s.capability == 80 ? 40 : 50) << 20},  // L2
       {18, 0}, {41, 1}, {75, s.capability / 10}, {76, s.capability % 10},

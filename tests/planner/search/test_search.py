@@ -10,7 +10,7 @@ from triton_einsum import EinsumError
 from triton_einsum.planner.einsum_plan import plan_einsum
 from triton_einsum.planner.options import Options
 from triton_einsum.planner.search.path import from_path, to_path
-from triton_einsum.planner.target import H200
+from triton_einsum.planner.target import H200, kernel_for_shape
 
 from ...support import NETWORKS, name_of, network, steps_of
 
@@ -37,7 +37,7 @@ def cost_of(bound, path, minimize):
         live.append((a | b) & output.union(*live))
         batch, *sides = map(size, (a & b & live[-1], a - b, b - a, a & b - live[-1]))
         seconds = H200.step_seconds(batch, *sides, "float32")
-        room.append(0 if H200.kernel_for(*sides, "float32") == "apply" else 2)
+        room.append(0 if kernel_for_shape(*sides, "float32") == "apply" else 2)
         for spare, scaled, factor in ((a_room, a, b), (b_room, b, a)):
             if spare and factor <= scaled == live[-1] and H200.memory_seconds(4 * size(factor)) < seconds:
                 seconds, room[-1] = H200.memory_seconds(4 * size(factor)), spare - 1

@@ -7,7 +7,16 @@ import pytest
 from triton_einsum.planner.errors import OutOfRange
 from triton_einsum.runtime.devices.cpu import device as cpu
 
-from ...fusions import CASES, assert_as_accurate, inputs_of, run_fused, run_unfused, with_hard_values
+from ...fusions import (
+    CASES,
+    PAIRS,
+    UNSTORED,
+    assert_as_accurate,
+    inputs_of,
+    run_fused,
+    run_unfused,
+    with_hard_values,
+)
 from ...programs import RandomIndexedProgram, RandomProgram, assert_program
 
 
@@ -33,6 +42,13 @@ def test_nan_inf_and_rows_that_are_wholly_masked(device, name):
     text, inputs = CASES[name].text, with_hard_values(name, "float32")
     got = run_fused(device, text, inputs, stores_nothing=True)["o"]
     assert_as_accurate(got, run_unfused(device, text, inputs)["o"], text, inputs)
+
+
+@pytest.mark.parametrize("text", UNSTORED)
+def test_diagonals_and_maxima_of_all_pairs(device, text):
+    text = PAIRS + text
+    inputs = inputs_of(text, "float64", q=60, k=60)
+    assert_program(run_fused(device, text, inputs, stores_nothing=True), text, inputs, 1, 1e-12)
 
 
 @pytest.mark.parametrize("seed", range(60))

@@ -50,17 +50,21 @@ class DriverDevice(GpuDevice):
     def __init__(self, index: int) -> None:
         call(cu.cuInit, 0)
         device, kind = call(cu.cuDeviceGet, index), cu.CUdevice_attribute
-        major, minor, multiprocessors, shared = (
+        major, minor, multiprocessors, shared, *clocks = (
             call(cu.cuDeviceGetAttribute, attribute, device)
             for attribute in (
                 kind.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
                 kind.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
                 kind.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
                 kind.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
+                kind.CU_DEVICE_ATTRIBUTE_CLOCK_RATE,
+                kind.CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE,
+                kind.CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH,
             )
         )
         name = call(cu.cuDeviceGetName, 256, device).partition(b"\0")[0].decode()
-        super().__init__(index, Gpu(name, 10 * major + minor, multiprocessors, shared, triton_release()))
+        gpu = Gpu(name, 10 * major + minor, multiprocessors, shared, triton_release(), *clocks)
+        super().__init__(index, gpu)
         self._context = call(cu.cuDevicePrimaryCtxRetain, device)
         self._pool = BufferPool(self.synchronize)
         self._compiling: list[Future[Binary]] = []  # those that `finish_compiling` must wait for

@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 from .....planner.errors import DeviceError
-from .....triton_kernels.gpu import WARP
+from .....triton_kernels.gpu import TENSOR_MEMORY_COLUMNS, WARP
 from .....triton_kernels.launch import Binary, Launch, Pointer
 from ...base import Buffer
 from .calls import DriverError, call, cu
@@ -24,6 +24,12 @@ def load_function(binary: Binary) -> Any:
     """Load a cubin into the current context, and return the handle of its kernel."""
     module = call(cu.cuModuleLoadData, binary.cubin)
     function = call(cu.cuModuleGetFunction, module, binary.name.encode())
+    # The driver refuses too much shared memory, but it does not know of tensor memory, which a kernel allocates.
+    if binary.tensor_columns > TENSOR_MEMORY_COLUMNS:
+        raise DeviceError(
+            f"the kernel {binary.name} needs {binary.tensor_columns} columns of tensor memory, "
+            f"and the GPU has {TENSOR_MEMORY_COLUMNS}"
+        )
     if binary.shared_bytes > _STATIC_SHARED:
         attribute = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         call(cu.cuFuncSetAttribute, function, attribute, binary.shared_bytes)
