@@ -69,7 +69,11 @@ def _chemistry(name: str, atoms: str, basis: str) -> Iterator[Product]:
     yield f"{name}: density fitting", fitted, fitted
     yield f"{name}: ladder", by_pairs(mo[o:, o:, o:, o:], v * v), solved.t2.reshape(o * o, -1)
     yield f"{name}: ring", mo[:o, o:, :o, o:].reshape(o * v, -1), by_pairs(solved.t2, o * v)
-    yield f"{name}: ring of spin orbitals", *(by_pairs(x, 4 * o * v) for x in (spin.ao2mo().oovv, spin.t2))
+    yield (
+        f"{name}: ring of spin orbitals",
+        by_pairs(spin.ao2mo().oovv, 4 * o * v),
+        by_pairs(spin.t2, 4 * o * v),
+    )
 
 
 def _circuit(rng: np.random.Generator, layers: int) -> Array:

@@ -121,3 +121,18 @@ def draw(groups: Sequence[Group], title: str, figure: Any) -> None:
     axes.set_yticks(range(len(groups)), [group.name for group in groups])
     axes.invert_yaxis()
     axes.legend()
+
+
+INT8_HEADER = ["float64 on int8 tensor cores", "ms", "speed-up over cuBLAS", "over our default"]
+
+
+def int8_cells(rows: Mapping[str, Row]) -> list[list[str]]:
+    """A line for each case that was also timed on int8 tensor cores."""
+    lines = []
+    for title, row in rows.items():
+        if seconds := row.get("by int8", {}).get("seconds"):
+            others = row.get("torch", {}).get("seconds"), row["seconds"]
+            lines.append(
+                [title, f"{1e3 * seconds:.2f}", *(f"{x / seconds:.2f}x" if x else "" for x in others)]
+            )
+    return lines

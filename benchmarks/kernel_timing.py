@@ -26,6 +26,7 @@ from triton_einsum.runtime.measure.profiler import measure
 from triton_einsum.runtime.measure.sample_step import download, upload
 from triton_einsum.runtime.report.description import equation_of
 from triton_einsum.runtime.schedule import lower_stage
+from triton_einsum.triton_kernels.lowering import candidates
 
 from . import cutensor, peers
 from .cases import Case
@@ -113,6 +114,9 @@ class KernelTimer:
         if self._shares_memory:
             row["of_copy"] = row["bytes"] / row["seconds"] / self._copy_bytes_per_second
             row["torch"] = self._peer(by_torch, torch_error, row["seconds"])
+        if case.suite == "square" and case.dtype in _DOUBLES and isinstance(self.device, GpuDevice):
+            row["by int8"] = self._by_int8(case, operands, wanted)
+            row["right"] &= row["by int8"].get("error", 0) <= row["allowed"]
         if self._has_cutensor and cutensor.settings(operands):
             row["cutensor"] = self._cutensor(case, operands, wanted, row["seconds"])
         return row
@@ -160,6 +164,23 @@ class KernelTimer:
                 steps[-1] |= {"kernel": choice.kernel, "tile": str(choice)}
         traffic = sum(x.contraction.traffic for x in schedule.steps)
         return total | {"error": error, "bytes": traffic, "steps": steps}
+
+    def _by_int8(self, case: Case, operands: Sequence[torch.Tensor], wanted: torch.Tensor) -> Row:
+        """A product of float64 on int8 tensor cores, whether or not that is the default on this GPU."""
+        assert isinstance(self.device, GpuDevice)
+        (step,) = plan_of(case).stages[0].stage.contractions()
+        found = candidates(step, self.device.gpu, DEFAULT_KERNELS, step.scratch_limit)
+        choice = next((x for x in found if x.kernel == "int8"), None)
+        if choice is None:
+            return {"failed": "the product is too small"}
+        result = torch.full(wanted.shape, math.nan, dtype=operands[0].dtype, device=self._place)
+        (order,) = (x.operands for x in plan_of(case).stages[0].stage.order)
+        buffers = [*(self._buffer(operands[node]) for node in order), self._buffer(result)]
+        timing = self._time(partial(self.device.prepare_choice(step, choice), [x.address for x in buffers]))
+        if not self._shares_memory:
+            result = from_numpy(download(self.device, buffers[-1], wanted.shape, case.dtype))
+        error = relative_error(result, wanted)
+        return timing | {"error": math.inf if error is None else error, "tile": str(choice)}
 
     def _peer(self, work: Callable[[], object], error: float | None, our_seconds: float) -> Row:
         if error is None or error > _NOT_ROUNDING:

@@ -18,7 +18,7 @@ from .common import RESULTS, ROOT
 from .hardware.results import Results
 from .hardware.summary import COUNT_HEADER, count_cells, describe_setting
 from .host_figures import CALL_HEADER, FILE_HEADER, FUSED_HEADER, call_cells, file_cells, fused_cells
-from .kernel_figures import HEADER, PEER_NAMES, draw, groups_of
+from .kernel_figures import HEADER, INT8_HEADER, PEER_NAMES, draw, groups_of, int8_cells
 
 PAGE = ROOT / "docs/performance.md"
 RESULTS_FILE = RESULTS / "hardware.json"
@@ -68,6 +68,8 @@ def section(results: Results | None) -> str:
         blocks.append(
             f"<details><summary>Cases in which a peer is faster</summary>\n\n{listed}\n\n</details>"
         )
+    if emulated := int8_cells(results.passed("kernels")):
+        blocks.append(_table(INT8_HEADER, emulated))
     if fused := results.passed("fused"):
         blocks += ["Fused programs:", _table(FUSED_HEADER, fused_cells(fused))]
     if jobs := results.passed("files"):

@@ -51,7 +51,7 @@ def equal_chunks(contraction: Contraction, count: int) -> list[StepChunk]:
 
 
 def square_chunks(contraction: Contraction, count: int) -> list[StepChunk]:
-    """Halve a product's batch, and then its longer side, until there are `count` equal parts or single outputs.
+    """Halve a product's batch, and then its longer side, into `count` equal parts or single outputs.
 
     The halves of an odd extent overlap, and write those outputs twice.
     """

@@ -6,7 +6,7 @@ OLDEST_TRITON = (3, 6)
 
 
 class Peaks(NamedTuple):
-    """A GPU's peak rates at its boost clock, in 1e12 a second, with no sparsity. A multiply-add counts two."""
+    """Peak rates at the boost clock, in 1e12 a second, with no sparsity. A multiply-add counts two."""
 
     memory: float  # bytes
     float64: float  # with no tensor cores, as is the next
@@ -50,8 +50,8 @@ class GpuModel(NamedTuple):
 
 
 # The sources are each data centre GPU's data sheet, for its SXM form if it has one, and NVIDIA's whitepapers
-# on the GA102, Ada and RTX Blackwell architectures for the GeForce cards. Where a data sheet gives no float64,
-# it is 1/64 of float32, as the whitepapers say of those chips.
+# on the GA102, Ada and RTX Blackwell architectures for the GeForce cards. Where a data sheet gives no
+# float64, it is 1/64 of float32, as the whitepapers say of those chips.
 # fmt: off
 MODELS = (
     #                                               memory  f64   f32  f64 tensor  tf32   half  int8

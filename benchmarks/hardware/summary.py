@@ -14,7 +14,7 @@ from ..host_figures import (
     file_cells,
     fused_cells,
 )
-from ..kernel_figures import HEADER, PEER_NAMES, groups_of
+from ..kernel_figures import HEADER, INT8_HEADER, PEER_NAMES, groups_of, int8_cells
 from .parts import FAILURES, PARTS, PASSED, SKIPPED
 from .results import Results
 
@@ -87,6 +87,8 @@ def summary(results: Results) -> str:
     if groups := groups_of(results.rows("kernels")):
         legend = "Speed-ups as geometric means and worst cases, then any target for an H100 or H200:"
         blocks.append([legend, *table(HEADER, [group.cells_with_targets() for group in groups], left=1)])
+    if emulated := int8_cells(results.passed("kernels")):
+        blocks.append(table(INT8_HEADER, emulated, left=1))
     if fused := results.passed("fused"):
         blocks.append(table(FUSED_HEADER, fused_cells(fused), left=1))
     if jobs := results.passed("files"):

@@ -82,7 +82,7 @@ def _diagonal_of(op: Network, term: Axes) -> Network:
 
 
 def _among_zeros(op: Network) -> Network:
-    """Return `where(index(i) == index(j), x[i], 0)`, where x has the entries of an op that writes a diagonal."""
+    """Return `where(index(i) == index(j), x[i], 0)`, where x has the entries of an op's diagonal."""
     ops, dtype, entries = ExprBuilder(), op.result.dtype, _once(op.output)
     value = ops.read(0, dtype)
     # Each axis gets its own label, which is its place.

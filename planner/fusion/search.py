@@ -63,8 +63,8 @@ class Fusion(NamedTuple):
 
     root: str
     members: tuple[str, ...]
-    # "flat" for a plain map-reduce, "step" for one fused step, or "blocks". With no members, "diagonal" says that
-    # the root's diagonal is computed apart from it.
+    # "flat" for a plain map-reduce, "step" for one fused step, or "blocks". With no members, "diagonal" says
+    # that the root's diagonal is computed apart from it.
     kind: str
     blocked: tuple[int, ...] = ()  # for blocks, the root's labels along which they are cut
 

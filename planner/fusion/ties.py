@@ -1,8 +1,9 @@
 """Keeps an element that was picked from a value equal to the element that it was picked from.
 
-An argmax, the gradient of a maximum, `s[k] == max(s[k], k)` and a rank such as `s[q,k] > s[q,t[q]]` all compare
-the two. A value that is computed twice may be rounded in two ways. So a cone that computes compared terms again
-also computes their maximum again, from the same instance of them. Terms that are picked by position are stored.
+An argmax, the gradient of a maximum, `s[k] == max(s[k], k)` and a rank such as `s[q,k] > s[q,t[q]]` all
+compare the two. A value that is computed twice may be rounded in two ways. So a cone that computes compared
+terms again also computes their maximum again, from the same instance of them. Terms that are picked by
+position are stored.
 """
 
 from collections.abc import Collection, Iterator, Sequence
@@ -161,7 +162,7 @@ def _picks(op: Network) -> bool:
 
 
 def _taint_of(op: Network, given: Sequence[int]) -> int | None:
-    """Return what an op's result depends on, given that of each operand, or None if it compares the two kinds."""
+    """Return what an op's result depends on, given that of each operand, or None if it compares both."""
     if isinstance(op, Region):
         taints = list(given)
         for member in op.members:

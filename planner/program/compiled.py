@@ -37,8 +37,8 @@ from .variables import Variable, Variables
 
 T = TypeVar("T")
 
-# A loop-invariant value stays in the loop if it is past this size, or half of the memory limit; if it has so many
-# times the bytes of each input; and if each element is a sum of at most so many terms. None is measured.
+# A loop-invariant value stays in the loop if it is past this size, or half of the memory limit; if it has so
+# many times the bytes of each input; and if each element is a sum of at most so many terms. None is measured.
 _LEAST_UNHOISTED_BYTES, _UNHOISTED_GROWTH, _MOST_UNHOISTED_TERMS = 1 << 30, 4, 1024
 # Iterations differ only while a loop-carried variable's dtype or shape changes, as when an integer is halved.
 _MAX_BODIES = 12

@@ -43,6 +43,8 @@ CASES = [
     SelfTestCase("matmul", *_PRODUCT, "float32", 5e-7),
     SelfTestCase("matmul", *_PRODUCT, "float64", 1e-15),
     SelfTestCase("planes", "ik,kj->ij", [(128, 130), (130, 128)], "float32", 5e-7),
+    SelfTestCase("int8", *_PRODUCT, "float64", 1e-15),
+    SelfTestCase("int8", *_PRODUCT, "int32", 0),
     SelfTestCase("lanes", "iox,bix->box", [(32, 8, 40), (2, 32, 40)], "float32", 5e-7),
     SelfTestCase("warps", "iox,bix->box", [(32, 8, 40), (2, 32, 40)], "complex64", 5e-7),
     SelfTestCase("blend", "ej,rij,xre->xei", [(150, 20), (3, 20, 20), (3, 3, 150)], "float64", 1e-15),

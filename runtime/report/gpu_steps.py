@@ -81,7 +81,7 @@ def numbered_steps(plans: Sequence[tuple[GraphPlan, Options]]) -> Iterator[Numbe
 
 
 def is_repair(launch: Launch) -> bool:
-    """Return whether a launch's blocks end at once, unless the guard of `planes` or of `moduli` has flagged a tile."""
+    """Return whether a launch's blocks end at once, unless a guard has flagged a tile."""
     guards = [x for x in launch.arguments if isinstance(x, Guard)]
     return launch.name.startswith("redo_") or any(guard.is_used.value for guard in guards)
 

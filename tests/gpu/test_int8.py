@@ -1,5 +1,6 @@
 """float64 and integer products on int8 tensor cores, against exact arithmetic."""
 
+import json
 import random
 from fractions import Fraction
 from functools import partial
@@ -9,11 +10,13 @@ import numpy as np
 import pytest
 
 from benchmarks.guard import cell_flags
+from triton_einsum.planner.options import DEFAULT_KERNELS
 from triton_einsum.triton_kernels.int8.constants import CORRECTED, NATIVE, PASSED
 from triton_einsum.triton_kernels.int8.family import tiles_for
 from triton_einsum.triton_kernels.int8.moduli import ModuliLaunches
 
-from ..support import assert_einsum, run_on, samples, some
+from ..support import assert_einsum, run_on, samples, some, steps_of
+from .machine import simulator_only
 from .products import on_int8, random_product
 
 PRODUCT = "ik,jk->ij"
@@ -70,7 +73,7 @@ def operands(kind, seed):
 
 
 def worst_error(got, a, b):
-    """On a sample of each cell, in epsilons of the sum of the terms' magnitudes. Underflow may add a little."""
+    """On a sample of each cell, in epsilons of the sum of the terms' magnitudes. Underflow adds a little."""
     rows, columns = ({i: [*map(Fraction, x[i])] for i in range(1, len(x), 7)} for x in (a, b))
     worst = 0
     for i, j in ((i, j) for i in rows for j in columns):
@@ -201,3 +204,44 @@ def test_sums_of_any_length(gpu):
     assert (
         einsum(gpu, PRODUCT, [x * (1 + 2.0**-30) for x in arrays]) == 128**2 * terms * (1 + 2.0**-29)
     ).all()
+
+
+def launch_square(device, side):
+    (step,) = steps_of("ik,kj->ij", [(side, side)] * 2, "float64")
+    buffers = [device.allocate(step.bytes_of(x)) for x in step.tensors]
+    device.kernel_fn(step, DEFAULT_KERNELS, step.scratch_limit, np.inf)([x.address for x in buffers])
+
+
+@simulator_only
+def test_by_its_counts_it_is_six_times_an_rtx_4090s_native_peak(simulator, tmp_path):
+    """Tensor cores, all other instructions and memory each take their own time, and none overlaps another."""
+    side, gpu = 8192, simulator(gpu="sm_89", blocks=2, stats=tmp_path / "stats")
+    gpu.call(launch_square, side)
+    peaks, seconds = gpu.described.peaks, 0
+    for launch in map(json.loads, (tmp_path / "stats").read_text().splitlines()):
+        flops, counts = launch["tensor_flops_by_type"], launch["instructions"]
+        seconds += 1e-12 * (flops["int8"] / peaks.int8 + flops["half"] / peaks.half)
+        # Integer instructions issue at half of float32's rate. All floats of the last pass count as float64.
+        seconds += 1e-12 * 32 * 4 * (counts["total"] - counts["mma"]) / peaks.float32
+        seconds += 1e-12 * 32 * 2 * counts["float"] / peaks.float64 * (launch["kernel"] == "int8_rebuild")
+        assert launch["stack_bytes"] == 0
+    # Sampled blocks read tables of zeros, so the bytes are those of the passes: up to 7 reads of each
+    # operand.
+    seconds += side**2 * (2 * (7 * 8 + 2 * 20) + 2 * 20 + 8) / (1e12 * peaks.memory)
+    assert 6 * seconds < 2 * side**3 / (1e12 * peaks.float64)
+
+
+@simulator_only
+@pytest.mark.parametrize("model", some(["sm_120", "sm_89", "sm_80"], 3))
+def test_other_gpus(simulator, model):
+    """On Blackwell, a flagged cell may be done with no dot."""
+    gpu, arrays = simulator(gpu=model), operands("graded", 0)
+    arrays[0][64:], arrays[1][64:] = (x[64:] for x in operands("noisy", 0))
+    assert_as_accurate(einsum(gpu, PRODUCT, arrays), *arrays)
+
+
+@simulator_only
+@pytest.mark.parametrize("dtype", some(["complex128", "float16", "float64", "float32", "uint8"], 3))
+def test_default_products_on_an_rtx_5090(simulator, dtype):
+    gpu, arrays = simulator(gpu="sm_120"), samples([(70, 40), (50, 40)], dtype)
+    assert_einsum(gpu.einsum(PRODUCT, arrays), PRODUCT, arrays)

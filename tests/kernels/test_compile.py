@@ -8,7 +8,7 @@ import pytest
 from triton_einsum.planner.options import DEFAULT_KERNELS, KernelOptions
 from triton_einsum.runtime.compile.versions import triton_release
 from triton_einsum.runtime.devices.cuda.driver.launches import KernelArguments
-from triton_einsum.triton_kernels.gpu import DESCRIBED
+from triton_einsum.triton_kernels.gpu import DESCRIBED, TENSOR_MEMORY_COLUMNS
 from triton_einsum.triton_kernels.jit.worker import build
 from triton_einsum.triton_kernels.launch import Pointer
 from triton_einsum.triton_kernels.lowering import candidates, choose, launches_for
@@ -65,7 +65,7 @@ def compiled(step, choice, gpu):
     for launch in launches_for(step, choice, gpu).launches:
         binary = found[launch.name] = build(launch, gpu.capability, listings=True)
         assert binary.name == launch.name
-        assert binary.shared_bytes <= gpu.shared_bytes
+        assert binary.shared_bytes <= gpu.shared_bytes and binary.tensor_columns <= TENSOR_MEMORY_COLUMNS
         assert_packed_as_declared(launch, binary)
     return found
 

@@ -5,10 +5,13 @@ from collections.abc import Iterator
 from ...planner.dtypes import HALF_TYPES, accumulator, double, real
 from ...planner.options import KernelOptions
 from ...planner.steps.contraction import Contraction, Strided
+from ...planner.target import INT8_MARGIN
 from ..builder import LaunchBuilder
 from ..choice import Choice
 from ..families import family_of
 from ..gpu import Gpu
+from ..int8.constants import MODULI
+from ..int8.family import tiles_for as int8_tiles
 from ..launch import Launch
 from ..tiny.family import launch_of, tiny_dtypes
 from .arguments import FEW_MODES
@@ -41,15 +44,34 @@ def _samples(dtype: str, gpu: Gpu, options: KernelOptions) -> Iterator[tuple[Con
         yield from _products(dtype, (dtype, wide), gpu, options)
     if wide in ("float32", "float64"):
         yield from _products(wide, (wide,), gpu, options)
+    if wide != "float32":
+        yield from _on_int8(wide, gpu)
+
+
+def _on_int8(compute: str, gpu: Gpu) -> Iterator[tuple[Contraction, Choice]]:
+    """Yield the samples of the `int8` kernels, unless they lose on this GPU even for a huge product."""
+    huge = _product(1 << 20, compute, compute)
+    if INT8_MARGIN * gpu.target.int8_seconds(huge) < gpu.target.native_seconds(huge):
+        method, held = ("moduli", len(MODULI)) if compute == "float64" else ("digits", 0)
+        for tile in int8_tiles(gpu):
+            # With an odd side, no operand is read in place.
+            yield (
+                _product(33, compute, compute),
+                Choice("int8", tile, 1, method, generic=True, held_moduli=held),
+            )
+
+
+def _product(side: int, compute: str, output: str) -> Contraction:
+    operands = Strided(compute, (1, side, 0)), Strided(compute, (1, 0, side))
+    return Contraction((side,) * 3, operands, Strided(output, (0, 1, side)), compute)
 
 
 def _products(
     compute: str, outputs: tuple[str, ...], gpu: Gpu, options: KernelOptions
 ) -> Iterator[tuple[Contraction, Choice]]:
-    side, method = 16, method_for(compute, options.precision, gpu)
-    operands = Strided(compute, (1, side, 0)), Strided(compute, (1, 0, side))
+    method = method_for(compute, options.precision, gpu)
     for dtype in outputs:
-        step = Contraction((side,) * 3, operands, Strided(dtype, (0, 1, side)), compute)
+        step = _product(16, compute, dtype)
         for rated in tiles_for(compute, method, gpu):
             yield step, Choice("matmul", rated.tile, method=method, generic=True)
         if method in ("split3", "ieee") and (tile := planes_tile(gpu)):

@@ -8,6 +8,7 @@ from ...planner.fusion.costs import instructions
 from ...planner.fusion.forms import TileForm
 from ...planner.rounding import ceil_div, power_of_two
 from ...planner.steps.contraction import Contraction
+from ...planner.steps.parts import separate_parts
 from ..builder import LaunchBuilder
 from ..choice import Choice, Excluded, KernelVerdict, LoweringContext, Tile, unestimated
 from ..gpu import LEAST_DOT_SIDE, WARP, Gpu
@@ -26,6 +27,7 @@ _FILLING_BLOCKS = 2  # for each multiprocessor, on tensor cores
 _PLAIN_FILLING_BLOCKS = 16  # without them, blocks are small, and many waves hide the last one's gaps
 _CHEAP_PARTIAL_BYTES = 8 << 20  # of all splits, which stay in the cache until they are combined
 _LEAST_STEPS_IN_SPLIT = 4  # so that its pipeline fills
+_APART_MARGIN = 2  # since parts that run apart do so in blocks, whose products are smaller
 _MOST_PLAIN_LENGTH = 1200  # machine instructions for one step of a thread; compiling takes time for each
 
 
@@ -44,6 +46,10 @@ def choices(context: LoweringContext) -> list[KernelVerdict]:
     if "float64" in computes and not gpu.float64_dot:
         release = ".".join(map(str, gpu.model.float64_dot_since))
         return [Excluded("fused", f"needs Triton {release} or later for float64 on sm_{gpu.capability}")]
+    if "float64" in computes and _is_faster_on_int8(step, gpu):
+        return [
+            Excluded("fused", "is estimated to be slower than its parts, with float64 on int8 tensor cores")
+        ]
     method = "tf32" if context.options.precision == "fast" else "split3" if gpu.fast_tf32 else "ieee"
     method = method if "float32" in computes else "native" if computes else ""
     tiles = list(dict.fromkeys(_dot_tiles(layout, method, gpu) if computes else _plain_tiles(layout)))
@@ -51,6 +57,12 @@ def choices(context: LoweringContext) -> list[KernelVerdict]:
     if not found:
         return [Excluded("fused", "has no tile that fits the shared memory, the registers and the scratch")]
     return unestimated(found if context.tuning else found[:1])
+
+
+def _is_faster_on_int8(step: Contraction, gpu: Gpu) -> bool:
+    parts = [x.contraction for x in separate_parts(step)]
+    native = sum(gpu.target.native_seconds(x) for x in parts if x.is_product and x.summed)
+    return _APART_MARGIN * sum(map(gpu.target.contraction_seconds, parts)) < native
 
 
 def lower(builder: LaunchBuilder, contraction: Contraction, choice: Choice, gpu: Gpu) -> None:

@@ -19,7 +19,7 @@ _SUM_BYTES = itemsize("int32")
 class Digits(NamedTuple):
     """How an operand's bytes become planes of int8."""
 
-    count: RuntimeInt
+    planes: RuntimeInt
     bias: RuntimeInt  # 128 in each byte that is unsigned, which is taken off every element
     first: RuntimeInt  # scalars from a row's start to its lowest digit's plane
     pitch: RuntimeInt  # and from each digit's to the next's, which may be negative
@@ -28,13 +28,16 @@ class Digits(NamedTuple):
 
 
 class Totals(NamedTuple):
-    """How the planes' products become the result: `sum(a * b) = sum((a - α)(b - β)) + β sum(a) + α sum(b) - Kαβ`."""
+    """How the planes' products become the result. With p and q for the biases of a and b,
+
+    sum(a * b) = sum((a - p) * (b - q)) + q * sum(a) + p * sum(b) - K * p * q
+    """
 
     planes: RuntimeInt
     row_sums: Pointer
     column_sums: Pointer
-    row_weight: RuntimeInt  # β
-    column_weight: RuntimeInt  # α
+    row_weight: RuntimeInt  # q
+    column_weight: RuntimeInt  # p
     constant: RuntimeInt
 
 
@@ -54,8 +57,8 @@ class DigitLaunches(Int8Launches):
         is_plain = len(pairs) == 1 and not any(biases)
         in_place = [self._in_place(i) if is_plain else None for i in (ROWS, COLUMNS)]
         direct = self._direct() if is_plain and splits == 1 else None
-        if direct and in_place[ROWS] and in_place[COLUMNS]:
-            return self.add_multiply([in_place[ROWS], in_place[COLUMNS]], (0, 0), direct, 1, range(1))
+        if direct and all(in_place):
+            return self.add_multiply([*filter(None, in_place)], (0, 0), direct, 1, range(1))
 
         rows = self.batches * self.heights[ROWS]
         words = self.batches * sum(self.heights)

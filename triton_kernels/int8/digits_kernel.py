@@ -19,7 +19,7 @@ def split_digits(source: tl.tuple, planes: tl.tuple, digits: tl.tuple, grid: tl.
         tl.atomic_add(sums, tl.sum(values, 1), rows < source.height, sem="relaxed")
     # Flipping a byte's top bit takes 128 off it. The padding of a row must add nothing to a sum.
     values = tl.where(terms[None, :] < source.width, values ^ digits.bias, 0)
-    for digit in range(digits.count):
+    for digit in range(digits.planes):
         indices = batch, rows[:, None], terms[None, :]
         put(planes, indices, digits.first + digit * digits.pitch, values >> (8 * digit))
 

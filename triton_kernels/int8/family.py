@@ -34,7 +34,7 @@ def tiles_for(gpu: Gpu) -> list[Tile]:
 
 
 def choices(context: LoweringContext) -> list[KernelVerdict]:
-    """Return the fastest choice that fits the scratch, or for tuning all that do. A slower one is excluded."""
+    """Return the fastest choice that fits the scratch, or for tuning all that do."""
     step, target = context.contraction, context.gpu.target
     if isinstance(reason := product_or_reason(step), str):
         return [Excluded("int8", reason, is_obvious=True)]  # the matmul reports it too

@@ -115,7 +115,7 @@ class Int8Launches:
         raise NotImplementedError
 
     def _plain(self, side: Side) -> Side:
-        """Return a side that has no factors, and a dtype that the kernels read. It is copied if it must be."""
+        """Return a side that has no factors, and a dtype that the kernels read. It may be a copy."""
         compute, tensors = self.product.compute, [side.tensor, *side.factors]
         if not side.factors and (is_integral(compute) or side.tensor.dtype == compute):
             return side
@@ -128,7 +128,7 @@ class Int8Launches:
         return side._replace(tensor=dense, factors=())
 
     def add_tables(self, zeroed: ScalarTensor, words: int) -> list[Gathered]:
-        """Return both operands and the target, after a launch that fills their tables and zeroes some int64s."""
+        """Return both operands and the target, after a launch that fills their tables and zeroes words."""
         builder, (a, b), target = self.builder, (x.addressed for x in self.sides), self.target
         unbatched = target._replace(strides={x: target.stride(x) for x in self.free[COLUMNS]})
         indices = [
@@ -139,7 +139,8 @@ class Int8Launches:
         rows, columns, terms = tables = tuple(
             Table(
                 ranked(builder.order(modes), tensors, MOST_MODES),
-                *(pointer(builder.scratch("int64", {}, builder.size(modes))) for _ in tensors),
+                pointer(builder.scratch("int64", {}, builder.size(modes))),
+                pointer(builder.scratch("int64", {}, builder.size(modes))),
             )
             for modes, tensors in indices
         )
@@ -187,7 +188,7 @@ class Int8Launches:
         )
 
     def matrices(self, slot: int, dtype: str, slab: int, row: int, cell: int, columns: int) -> KernelView:
-        """Return a view by slab, row and column, given the scalars from each to the next, and from cell to cell."""
+        """Return a view by slab, row and column, given the pitch of a slab, a row and a cell."""
         width = ALIGNMENT // itemsize(dtype)
         axes = (
             ViewAxis((Mode(wide(slab, width)),), 0, masked=False),
@@ -207,7 +208,7 @@ class Int8Launches:
         return Grid(narrow(counts[0]), narrow(counts[1]), narrow(counts[2]), narrow(counts[3]), m, n)
 
     def add_on(self, grid: Grid, kernel: str, arguments: tuple[Any, ...], copies: int = 1) -> None:
-        """Add a launch with a block for each tile of each product, so many times. The grid is its last argument."""
+        """Add a launch with `copies` blocks for each tile of each product. The grid is its last argument."""
         blocks = copies * self.batches * grid.tiles_m.value * grid.tiles_n.value
         self.add(kernel, f"int8_{kernel.rpartition('.')[2]}", blocks, (*arguments, grid))
 
@@ -226,7 +227,7 @@ class Int8Launches:
         flags: Flags | None = None,
         needed: ScalarTensor | None = None,
     ) -> None:
-        """Add a launch of products, one for each of the results' `planes`. It ends at once unless it is `needed`.
+        """Add a launch of products, one for each of the results' `planes`. It runs only if it is `needed`.
 
         Each row's terms begin at its operand's start. A target of uint8 gets each sum's residue.
         """

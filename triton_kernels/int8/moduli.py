@@ -77,7 +77,7 @@ class ModuliLaunches(Int8Launches):
         return Scales(self._shifts[ROWS], self._shifts[COLUMNS], narrow(low_bits))
 
     def _add_scales(self) -> list[Pointer]:
-        """Add the launches that measure each row in parts, and choose its scale. Return each operand's scales."""
+        """Add the launches that measure each row in parts, and return where each operand's scales will be."""
         rows, steps = self.batches * sum(self.heights), ceil_div(self.k, CELL)
         filling = _FILLING_BLOCKS * self.gpu.multiprocessors * CELL // (self.batches * min(self.heights))
         share = min(ceil_div(steps, max(1, filling)), LONGEST_SUM // CELL)
@@ -105,7 +105,7 @@ class ModuliLaunches(Int8Launches):
         )
 
     def add_guard(self) -> None:
-        """Add the launches that flag each cell. The second product and its verdict serve only flagged ones."""
+        """Add the launches that flag each cell. The second product serves only the flagged ones."""
         length, sums = self.plane_length, self._results("float32")
         halves = [x._replace(dtype="bfloat16", pitch=x.pitch // 2) for x in self._planes]
         # The rows have their weights first and the columns their magnitudes, so that each meets the other.
@@ -130,7 +130,7 @@ class ModuliLaunches(Int8Launches):
         add_verdict(flagged)
 
     def _add_residues(self, low: int | None) -> None:
-        """Add the products for all the moduli, in rounds. For a correction, one operand gives its `low` part."""
+        """Add the products for all the moduli, in rounds. In a correction, one side is its `low` part."""
         held, results = self.choice.held_moduli, self._results("uint8")
         needed = None if low is None else self._any[CORRECTED]
         flags = self._flags(PASSED, CORRECTED) if low is None else self._flags(CORRECTED)

@@ -4,9 +4,9 @@ Each row of both operands is scaled by a power of two, and rounded to integers o
 is computed modulo 16 numbers, and rebuilt by the Chinese remainder theorem. Only that first rounding loses
 anything: with δ for what it leaves of each element, an output is off by about `E = sum(δa |b| + |a| δb)`.
 
-The guard asks that E is at most half an epsilon of `S = sum(|a| |b|)`, which is what one rounding of each term
-would allow. It is one product in bfloat16 with twice the terms, of the magnitudes and the weights
-`|a| / 2 - δa * 2**53`. That sum is `S - E * 2**53`, so its sign decides. Exact zeros add nothing to it.
+The guard asks that E is at most half an epsilon of `S = sum(|a| |b|)`, which is what one rounding of each
+term would allow. It is one product in bfloat16 with twice the terms, of the magnitudes and the weights `|a| /
+2 - δa * 2**53`. That sum is `S - E * 2**53`, so its sign decides. Exact zeros add nothing to it.
 
 Outputs that symmetry forbids are sums of rounding noise, and fail. So a cell that fails gets two corrections:
 the same product with one operand's δ, scaled up, in place of that operand. The error that those leave has a
@@ -67,7 +67,7 @@ def scaled_float32(significand: tl.tensor, exponent: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def measure(source: tl.tuple, norms: tl.tensor, pitch: tl.tensor, share: tl.tensor, grid: tl.tuple) -> None:
-    """Store log2 of the sum of squares of one part of each row. The sum is kept relative to its largest term."""
+    """Store log2 of the sum of squares of one part of each row. It is kept relative to its largest term."""
     batch, row, part = place(tl.program_id(0), grid)
     rows = span(row, grid.m, tl.int32)
     peak, total = tl.full((grid.m,), 1, tl.int32), tl.zeros((grid.m,), tl.float32)
@@ -104,7 +104,7 @@ def choose_scales(
 
 @triton.jit
 def scaled_tile(source: tl.tuple, shifts: tl.tensor, grid: tl.tuple) -> tl.tuple:
-    """Return a block's indices, which elements are negative, their significands, and their scaled exponents."""
+    """Return a block's indices, and its elements' signs, significands and scaled exponents."""
     batch, row, column = place(tl.program_id(0), grid)
     rows, terms = span(row, grid.m, tl.int32), span(column, grid.n, tl.int32)
     bits = gather_tile(source, batch, rows, terms)
@@ -198,7 +198,7 @@ def judge(
     guard: tl.tuple,
     grid: tl.tuple,
 ) -> None:
-    """Flag a cell as NATIVE if it fails the first guard. With a `guard`, as CORRECTED if it passes the second.
+    """Flag a cell as NATIVE if it fails the first guard. With a `guard`, CORRECTED if it passes the next.
 
     `least` bounds the error that the corrections leave. `seen` gets a 1 at each value that a flag is given.
     """

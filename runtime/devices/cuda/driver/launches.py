@@ -24,7 +24,8 @@ def load_function(binary: Binary) -> Any:
     """Load a cubin into the current context, and return the handle of its kernel."""
     module = call(cu.cuModuleLoadData, binary.cubin)
     function = call(cu.cuModuleGetFunction, module, binary.name.encode())
-    # The driver refuses too much shared memory, but it does not know of tensor memory, which a kernel allocates.
+    # The driver refuses too much shared memory, but it does not know of tensor memory, which a kernel
+    # allocates.
     if binary.tensor_columns > TENSOR_MEMORY_COLUMNS:
         raise DeviceError(
             f"the kernel {binary.name} needs {binary.tensor_columns} columns of tensor memory, "
