@@ -61,10 +61,11 @@ def measure(
 def ceiling_of(step: Contraction) -> str | None:
     """Return the dtype of the product whose rate bounds a step's arithmetic, if it has any.
 
-    A map-reduce has no tensor cores to compare with, so it gets the integers of its width.
+    A map-reduce has no tensor cores to compare with, so it gets the integers of its width, or of 16 bits.
     """
     main = main_part(step) if step.parts else step
-    return priced_as(main, main.compute) if flops_of(step) else None
+    dtype = main.compute if main.is_product or itemsize(main.compute) > 1 else "int16"
+    return priced_as(main, dtype) if flops_of(step) else None
 
 
 class Profiler:
@@ -81,14 +82,21 @@ class Profiler:
         """Return a large copy's bytes per second for "memory", or a large product's flops for a dtype."""
         if kind not in self._ceilings:
             side, elements = _PROBES[self.device.name.partition(":")[0]]
+            # With no scratch, integers of several bytes stay off the tensor cores. This layout needs no
+            # packing.
+            is_plain = kind != "memory" and is_integral(kind) and itemsize(kind) > 1
             if kind == "memory":
                 sample = SampleStep(self.device, "i->i", [(elements,)], "float32")
             else:
                 if is_integral(kind):  # integers have no BLAS, and are far slower
                     side //= 4
-                sample = SampleStep(self.device, "ik,jk->ij", [(side, side)] * 2, kind)
+                sample = SampleStep(
+                    self.device, "ki,kj->ij" if is_plain else "ik,jk->ij", [(side, side)] * 2, kind
+                )
             step = sample.contraction
-            kernel_fn = self.device.kernel_fn(step, self.options.for_kernels, step.scratch_limit, inf)
+            kernel_fn = self.device.kernel_fn(
+                step, self.options.for_kernels, 0 if is_plain else step.scratch_limit, inf
+            )
             amount = step.traffic if kind == "memory" else flops_of(step)
             self._ceilings[kind] = amount / self.time(sample.call(kernel_fn)).seconds
         return self._ceilings[kind]

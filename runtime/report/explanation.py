@@ -20,8 +20,8 @@ from .paths import MOST_OPERANDS
 from .tables import WIDTH, wrapped
 
 _PREFACE = (
-    "All times are estimates, not measurements, at an H200's rates unless the GPU has its own. A step's time "
-    "is for a good specialised kernel. Compare the times of one list only. * marks what runs."
+    "All times are estimates, not measurements, from an H200's rates scaled by the GPU's peaks. A step's "
+    "time is for a good specialised kernel. Compare the times of one list only. * marks what runs."
 )
 _SHOWN_CANDIDATES = 3  # of each kind, beside the best of each other kernel; `--json` has them all
 _LEAST_SECONDS = 1e-8  # less is nothing beside a launch

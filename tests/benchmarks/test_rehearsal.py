@@ -18,6 +18,7 @@ UNITS = [
     "doctor driver",
     r"conformance .*launcher\[matmul-square\]",
     "kernels (tccg float(32|64) ccsd_00|ttc float32 ttc_00|applied tucker_core)",
+    "kernels square square_4096_float64",
     "kernels batch_matmul .*b1v128-m1-k1024",
     "fused causal",
     "files (2048-square$|four-index)",
@@ -48,6 +49,8 @@ def test_from_the_doctor_to_the_page(hardware, modules, tmp_path):
         assert words in done.stdout.decode()
 
     kernels = results.passed("kernels")
+    assert kernels.pop("square square_4096_float64")["by int8"]["error"] < 1e-15
+    assert "float64 on int8 tensor cores" in done.stdout.decode()
     assert all(row["torch"]["speedup"] > 0 and row["steps"][0]["tile"] for row in kernels.values())
     assert len(kernels["applied tucker_core"]["steps"]) > 1
     assert "64F" in kernels.pop("tccg float64 ccsd_00")["cutensor"]["failed"]

@@ -173,7 +173,7 @@ def test_a_faster_kernel_that_would_save_nothing_is_explained():
 @pytest.mark.parametrize(("release", "kernel"), [((3, 6), "multiply_sum"), ((3, 8), "matmul")])
 def test_a_named_gpu_has_the_installed_triton(monkeypatch, release, kernel):
     monkeypatch.setattr(versions, "triton_release", lambda: release)
-    (step,) = explained("ij,jk->ik", *["4096x4096:float64"] * 2, "--gpu", "sm_120")["steps"]
+    (step,) = explained("ij,jk->ik", "4096x4096:float64", "4096x24:float64", "--gpu", "sm_100")["steps"]
     why = step["explanation"]
     assert step["kernel"] == kernel
     assert ("needs Triton 3.8" in why["excluded"].get("matmul", "")) == (kernel != "matmul")
@@ -183,4 +183,4 @@ def test_a_named_gpu_has_the_installed_triton(monkeypatch, release, kernel):
     assert specialized == pytest.approx(
         min(step["estimated_seconds"], chosen["estimated_seconds"] / GENERIC_SLOWDOWN)
     )
-    assert chosen["estimated_seconds"] < 7 * step["estimated_seconds"]
+    assert ("blocked" in {x["kernel"] for x in why["candidates"]}) == (kernel != "matmul")

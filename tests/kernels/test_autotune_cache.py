@@ -10,9 +10,10 @@ from triton_einsum.planner.options import DEFAULT_KERNELS
 from triton_einsum.planner.steps.contraction import Contraction, Strided
 from triton_einsum.runtime.compile import tuning
 from triton_einsum.triton_kernels.choice import Choice, Tile
-from triton_einsum.triton_kernels.gpu import HOPPER
+from triton_einsum.triton_kernels.gpu import DESCRIBED
 from triton_einsum.triton_kernels.lowering import choose
 
+H100 = DESCRIBED["h100"]
 VECTOR, SCALAR = Strided("float32", (1,)), Strided("float32", (0,))
 DOT = Contraction((1 << 24,), (VECTOR, VECTOR), SCALAR, "float32")
 MAX_PLUS = DOT._replace(addend=SCALAR, expr=product_expr(SEMIRINGS["max-plus"], ("float32",) * 2, "float32"))
@@ -52,8 +53,8 @@ def folder(tmp_path, monkeypatch):
 @each_file
 def test_a_stored_file_loads(folder, step, name, text, winner):
     (folder / name).write_text(text)
-    assert winner != choose(step, HOPPER, DEFAULT_KERNELS, step.scratch_limit)
-    assert tuning.AutotuneCache(HOPPER).choose(step, DEFAULT_KERNELS, step.scratch_limit, runs=1) == winner
+    assert winner != choose(step, H100, DEFAULT_KERNELS, step.scratch_limit)
+    assert tuning.AutotuneCache(H100).choose(step, DEFAULT_KERNELS, step.scratch_limit, runs=1) == winner
 
 
 @each_file
@@ -62,5 +63,5 @@ def test_new_fields_change_neither_the_name_nor_the_contents(folder, step, name,
         return namedtuple("Extended", ["new", *value._fields, "newer"])(1, *value, 2)
 
     step = extended(step._replace(operands=tuple(map(extended, step.operands))))
-    tuning.AutotuneCache(extended(HOPPER)).put(step, DEFAULT_KERNELS, extended(winner))
+    tuning.AutotuneCache(extended(H100)).put(step, DEFAULT_KERNELS, extended(winner))
     assert json.loads((folder / name).read_text()) == json.loads(text)

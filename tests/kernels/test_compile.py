@@ -55,7 +55,8 @@ FAMILIES = {
     "matrix-vector": ("ij,j->i", [(100000, 1000), (1000,)], "float32", "multiply_sum", [WIDE_LOAD]),
     "past 2**31": ("i,j->ij", [(65536,), (32772,)], "float32", "multiply_sum", [WIDE_STORE]),
     "complex dot": ("ij,ij->", [(4096, 4096)] * 2, "complex128", "multiply_sum", [WIDE_LOAD]),
-    "bool": ("ij,jk->ik", [(512, 512)] * 2, "bool", "blocked", []),
+    "bool": ("ij,jk->ik", [(512, 512), (512, 24)], "bool", "blocked", []),
+    "int8": ("ik,jk->ij", [(4096, 4096)] * 2, "int8", "int8_sums", ["IG?MMA", ASYNC_LOAD, WIDE_STORE]),
     "gate": ("ji,aib->ajb", [(2, 2), (8192, 2, 8192)], "complex128", "apply", [WIDE_LOAD, WIDE_STORE]),
 }
 
@@ -73,7 +74,7 @@ def compiled(step, choice, gpu):
 def assert_packed_as_declared(launch, binary):
     """What the driver would read through the table of parameters is what the launch means."""
     declared = re.findall(r"\.param \.u(\d+)( \.ptr)?.* \w+_param_\d+", binary.ptx)
-    arguments, addresses = KernelArguments(launch, binary), [(slot + 1) << 40 for slot in range(12)]
+    arguments, addresses = KernelArguments(launch, binary), [(slot + 1) << 40 for slot in range(24)]
     arguments.point_at(addresses)
     read = [
         int.from_bytes(ctypes.string_at(at, int(bits) // 8), "little")
@@ -81,7 +82,8 @@ def assert_packed_as_declared(launch, binary):
     ]
     ours = launch.parameters()
     assert read[: len(ours)] == [
-        addresses[x.slot] + x.offset if isinstance(x, Pointer) else x.value for x in ours
+        addresses[x.slot] + x.offset if isinstance(x, Pointer) else x.value % 2 ** int(x.type[1:])
+        for x in ours
     ]
     assert [bool(pointer) for _, pointer in declared[: len(ours)]] == [isinstance(x, Pointer) for x in ours]
     assert not any(read[len(ours) :])

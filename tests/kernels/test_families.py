@@ -12,7 +12,7 @@ from triton_einsum.planner.program.compiled import CompiledProgram
 from triton_einsum.planner.program.parsing import parse
 from triton_einsum.planner.program.source import program_of
 from triton_einsum.planner.steps.contraction import Contraction, Strided, dense_strides
-from triton_einsum.planner.target import priced_as
+from triton_einsum.planner.target import kernel_for_shape, priced_as, suits_blocked
 from triton_einsum.triton_kernels.choice import Excluded, LoweringContext, timed_in
 from triton_einsum.triton_kernels.families import FAMILIES, family_of
 from triton_einsum.triton_kernels.gpu import DESCRIBED
@@ -88,8 +88,8 @@ LETTERS = "abcdefghijklmnopqrstuvwxyzABC"
 REVERSAL = Case(f"{LETTERS}->{LETTERS[::-1]}", tuple((x, 2) for x in LETTERS))
 # What is excluded, words of the reason, a case that gives it, and a change that removes just that cause.
 EXCLUSIONS = [
-    ("matmul", "Triton 3.8", SQUARE.but(dtype="float64", gpu="sm_120"), {"triton": (3, 8)}),
-    ("matmul", "Triton 3.8", SQUARE.but(dtype="complex128", gpu="sm_100"), {"gpu": "sm_90"}),
+    ("matmul", "Triton 3.8", SQUARE.but(dtype="float64", gpu="sm_120", j=24), {"triton": (3, 8)}),
+    ("matmul", "Triton 3.8", SQUARE.but(dtype="complex128", gpu="sm_100", j=24), {"gpu": "sm_90"}),
     ("matmul", "K of at least 2", SQUARE.but(j=1), {"j": 16}),
     ("matmul", "M or N of at least 8", SQUARE.but(i=7, j=7), {"i": 8}),
     ("matmul", "512 multiply-adds", SQUARE.but(i=8, j=8, k=7), {"k": 8}),
@@ -106,12 +106,14 @@ EXCLUSIONS = [
     ("split3", "TF32 is fast", SQUARE.but(gpu="sm_89"), {"gpu": "sm_80"}),
     ("split3", "K above 32", SQUARE.but(i=64, j=64, k=32), {"k": 33}),
     ("split3", "over 67,584 outputs", SQUARE.but(i=132, k=32), {"i": 133}),
-    ("planes", "TF32 is fast", SQUARE.but(gpu="sm_120"), {"gpu": "sm_100"}),
+    ("planes", "float16 is fast", SQUARE.but(gpu="sm_120"), {"gpu": "sm_100"}),
     ("planes", "at least 128", SQUARE.but(k=127), {"k": 128}),
     ("planes", "at most 4,194,304", SQUARE.but(k=(1 << 22) + 1, scratch=1 << 40), {"k": 1 << 22}),
     ("planes", "stored in float32", SQUARE.but(first_dtype="int8"), {"first_dtype": ""}),
     ("planes", "no fused factor", Case("ik,kj,k->ij"), {"equation": "ik,kj->ij"}),
     ("planes", "2.02 MiB of scratch", SQUARE.but(scratch=2 << 20), {"scratch": int(2.03 * 2**20)}),
+    ("int8", "times as fast", SQUARE.but(dtype="float64"), {"gpu": "sm_86"}),
+    ("int8", "more scratch", SQUARE.but(dtype="float64", gpu="sm_86", scratch=1000), {"scratch": 1 << 30}),
     ("lanes", "over 256", BATCH_FASTEST.but(k=257), {"k": 256}),
     ("warps", "older than 3.8", BATCH_FASTEST.but(dtype="complex64", triton=(3, 8)), {"triton": (3, 7)}),
     ("warps", "TF32 is fast", BATCH_FASTEST.but(dtype="complex64", gpu="sm_86"), {"gpu": "sm_80"}),
@@ -206,11 +208,15 @@ def test_a_family_gives_a_choice_that_it_can_lower_or_a_reason(family):
 
 
 @pytest.mark.parametrize("triton", [(3, 6), (3, 8)])
-@pytest.mark.parametrize("name", DESCRIBED)
+@pytest.mark.parametrize("name", [x for x in DESCRIBED if x.startswith("sm_")])
 def test_the_planner_expects_the_family_that_is_chosen(name, triton):
     shapes = [(1024, 1024, 1024), (4096, 1, 4096), (4096, 4096, 1), (65536, 4, 4), (7, 7, 4096), (8, 8, 8)]
     for dtype in ("float16", "float32", "float64", "complex64", "complex128", "int32"):
         for m, n, k in shapes:
             step, gpu, *others = SQUARE.but(i=m, j=n, k=k, dtype=dtype, gpu=name, triton=triton).arguments()
-            expected = gpu.target.kernel_for(m, n, k, priced_as(step, number_type(step)))
+            expected = kernel_for_shape(m, n, k, priced_as(step, number_type(step)))
+            if gpu.target.contraction_seconds(step) < gpu.target.native_seconds(step):
+                expected = "int8"
+            elif expected == "matmul" and step.compute == "float64" and not gpu.float64_dot:
+                expected = "blocked" if suits_blocked(m, n, k) else "multiply_sum"
             assert family_of(choose(step, gpu, *others)).name == expected, (dtype, m, n, k)

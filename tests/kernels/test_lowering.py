@@ -170,8 +170,9 @@ def test_no_way_to_run_a_huge_step_passes_the_largest_grid(equation, shapes, dty
 def test_a_long_sum_with_a_fast_batch_fills_a_gpu_that_has_no_float64_dot(gpu, dtype):
     job = "ikb,kjb->ijb", [(16, 200_000, 16), (200_000, 16, 16)], dtype, DESCRIBED[gpu]
     choice, (launches, _) = default(*job)
-    assert choice.kernel == "lanes" and prod(launches[0].grid) >= 0.95 * DESCRIBED[gpu].multiprocessors
-    assert default(*job, scratch=0)[0].kernel == "multiply_sum"  # whose tiles are many without a split
+    (main,) = (x for x in launches if x.name.startswith(choice.kernel))
+    assert prod(main.grid) >= 0.95 * DESCRIBED[gpu].multiprocessors
+    assert default(*job, scratch=0)[0].kernel == "blocked"
 
 
 @pytest.mark.parametrize(

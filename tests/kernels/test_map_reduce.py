@@ -66,7 +66,7 @@ def test_scratch_is_kept_to(equation, scratch):
 
 
 def test_other_numbers_and_sizes_share_a_kernel():
-    steps = step_of("i->i", "2.5 * a ** 1.5", {"i": 4000}), step_of("i->i", "-0.0 * a ** 7", {"i": 80})
+    steps = step_of("i->i", "2.5 * a ** 1.7", {"i": 4000}), step_of("i->i", "-0.0 * a ** 7", {"i": 80})
     first, second = (launches_of(step)[0] for step in steps)
     assert first != second and first.variant() == second.variant()
 

@@ -74,8 +74,8 @@ def test_large_products_are_specialised_for_many_runs(dtype, precision):
 
 
 def test_the_set_is_small():
-    """Beside those for single steps, each dtype but bool has one kernel for tiny steps."""
-    assert len(members("float32")) <= 9 + 1 and len(set().union(*map(members, DTYPES))) <= 27 + 14
+    """Each dtype but bool also has one kernel for tiny steps, and the integers share five for int8."""
+    assert len(members("float32")) <= 9 + 1 and len(set().union(*map(members, DTYPES))) <= 27 + 14 + 5
 
 
 def test_a_large_float32_product_gets_planes_at_once():
@@ -93,7 +93,7 @@ def test_one_run_pays_where_the_base_set_is_far_slower():
     shapes = [(20_000, 20_000)] * 2
     assert choice_for("ij,jk->ik", shapes, runs=1).generic
     assert not choice_for("ij,jk->ik", shapes, runs=1, scratch=0).generic
-    assert not choice_for("ij,jk->ik", shapes, runs=1, dtype="int32").generic
+    assert not choice_for("ij,jk->ik", shapes, runs=1, dtype="int32", scratch=0).generic
 
 
 def test_a_step_with_too_many_modes_is_specialised_all_the_same():

@@ -1,6 +1,7 @@
 """The generic multiply-and-sum, which can run any sum of products with no scratch."""
 
 from collections.abc import Sequence
+from math import inf
 from typing import NamedTuple
 
 from ...planner.dtypes import is_integral, itemsize
@@ -78,7 +79,8 @@ def choices(context: LoweringContext) -> list[KernelVerdict]:
     work = sum_of(builder, contraction)
     outputs, terms = builder.size(work.outputs), builder.size(work.terms)
     partial_bytes = max(1, outputs) * work.parts * itemsize(working_dtype(work.compute))
-    rate = target.plain_rate / _SLOWDOWN / real_products(contraction.output.dtype)
+    rate = min(target.plain_rate / _SLOWDOWN, target.plain_float64_rate if work.compute == "float64" else inf)
+    rate /= real_products(contraction.output.dtype)
     largest = work.largest(builder)
     timed: list[KernelVerdict] = []
     for tile, lanes in ((ALONG, work.outputs), (ACROSS, work.terms)):

@@ -1,6 +1,6 @@
 """The `int8` family's choices as generic ones. They launch the same kernels."""
 
-from ..choice import KernelVerdict, LoweringContext, Timed, timed_in
+from ..choice import KernelVerdict, LoweringContext, Timed
 from . import family
 from .family import lower
 
@@ -8,5 +8,9 @@ __all__ = ["choices", "lower"]
 
 
 def choices(context: LoweringContext) -> list[KernelVerdict]:
-    found = timed_in(family.choices(context))  # the specialised family reports any reason
-    return [Timed(seconds, choice._replace(generic=True)) for seconds, choice in found]
+    return [
+        x._replace(choice=x.choice._replace(generic=True))
+        if isinstance(x, Timed)
+        else x._replace(is_obvious=True)  # the specialised family reports the same reason
+        for x in family.choices(context)
+    ]

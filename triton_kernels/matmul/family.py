@@ -12,7 +12,13 @@ from math import prod
 from ...planner.dtypes import HALF_TYPES, accumulator, itemsize
 from ...planner.rounding import ceil_div
 from ...planner.steps.contraction import Contraction
-from ...planner.target import LEAST_PLANES_SIDE, PLANES_LAUNCHES, SHAPES_NEEDED, kernel_for_shape
+from ...planner.target import (
+    LEAST_PLANES_SIDE,
+    PLANES_LAUNCHES,
+    SHAPES_NEEDED,
+    kernel_for_shape,
+    real_products,
+)
 from ...planner.text import show_bytes
 from ..builder import LaunchBuilder
 from ..choice import (
@@ -85,16 +91,11 @@ def _verdicts(context: LoweringContext) -> list[KernelVerdict]:
     along_batch = [*lanes.choices(context), *warps.choices(contraction, gpu)]
     if contraction.compute != "float64" or gpu.float64_dot:
         return [*estimates(context, product), *along_batch, *_in_chunks(context, product)]
-    from ..blocked import family as blocked  # as the families are, it is imported only when it is needed
-
     release = ".".join(map(str, gpu.model.float64_dot_since))
-    # The rival is the kernel that runs the step if this family has no choice.
-    rival = "blocked" if timed_in(blocked.choices(context)) else "multiply_sum"
-    if rival == "blocked":
-        rival_seconds = gpu.target.native_seconds(contraction)
-    else:
-        rival_seconds = _multiply_sum_seconds(contraction, gpu)
-    slower = Excluded("lanes", f"is estimated to be slower than {rival}")
+    # `blocked` or `multiply_sum` runs the step if this family has no choice. The first is poor where `lanes`
+    # has one, since the batch is then the fastest in memory.
+    rival_seconds = _multiply_sum_seconds(contraction, gpu)
+    slower = Excluded("lanes", "is estimated to be slower than multiply_sum")
     return [
         Excluded("matmul", f"needs Triton {release} or later for float64 on sm_{gpu.capability}"),
         *(slower if isinstance(x, Timed) and x.seconds >= rival_seconds else x for x in along_batch),
@@ -114,9 +115,12 @@ def matrix_product(contraction: Contraction) -> MatrixProduct | Excluded:
 
 
 def _multiply_sum_seconds(contraction: Contraction, gpu: Gpu) -> float:
-    """Estimate a product on `multiply_sum`, which loads both operands from L2 for every multiply-add."""
+    """Estimate float64 on `multiply_sum`, which loads both operands from L2 for every multiply-add."""
     loaded = prod(contraction.extents) * sum(itemsize(x.dtype) for x in contraction.operands)
-    return loaded / (lanes.L2_BYTES_PER_SECOND * gpu.multiprocessors)
+    arithmetic = (
+        prod(contraction.extents) * real_products(contraction.output.dtype) / gpu.target.plain_float64_rate
+    )
+    return arithmetic + loaded / (lanes.L2_BYTES_PER_SECOND * gpu.multiprocessors)
 
 
 def _in_chunks(context: LoweringContext, product: MatrixProduct) -> list[Timed]:
