@@ -171,7 +171,7 @@ def test_cache(gpu):
 def test_the_warmed_base_set_runs_any_layout(gpu):
     gpu.environment["EINSUM_CACHE_DIR"] = str(gpu.folder / "cache")
     shown = on_a_terminal(gpu, "stderr", "cache", "warm", "--dtype", "int32")
-    assert "of 4 kernels done" in shown and gpu.json("cache", "show")["kernels"] == 4
+    assert "of 9 kernels done" in shown and gpu.json("cache", "show")["kernels"] == 9
     arrays = gpu.save(
         **dict(zip("abc", samples([(9, 4, 7), (7, 4, 4), (9, 5)], ["int32", "int8", "uint16"])))
     )
@@ -230,6 +230,7 @@ def test_doctor(gpu):
         "apply",
         "elementwise",
         "blocked",
+        "int8",
         "tiny",
     }
     assert {x["kernel"] for x in found["tests"]} - {"warps"} == kernels  # not every Triton gets that one

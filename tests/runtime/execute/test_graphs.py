@@ -91,7 +91,10 @@ def two_readers(side):
 
 
 @pytest.mark.parametrize(("matrices", "kept"), [(9, {"p", "a"}), (2.5, {"p"}), (1, set())])
-def test_a_value_lies_on_the_device_or_in_a_file_until_its_last_reader(matrices, kept, tmp_path):
+def test_a_value_lies_on_the_device_or_in_a_file_until_its_last_reader(matrices, kept, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "triton_einsum.planner.plan.is_large", lambda *_: False
+    )  # or the trace would not read it
     graph, inputs, wanted = two_readers(40)
     device, limit = counting(CpuDevice), int(matrices * inputs["a"].operand.bytes)
     with Workspace(str(tmp_path)) as workspace:
