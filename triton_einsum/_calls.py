@@ -1,12 +1,13 @@
 """What a Python call computes, and the one cache that takes a call and its arrays' layouts to launches."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, Protocol
 
 from ._settings import Settings, computing_dtype
 from ._torch_dtypes import has_lone_sum, may_widen, summed_alone, torch_dtype
 from .planner.dtypes import HALF_TYPES, is_integral
+from .planner.errors import EinsumError
 from .planner.fork_safety import cached_property
 from .planner.fusion import is_large
 from .planner.ir.build import RESULT, Arguments
@@ -16,12 +17,13 @@ from .planner.ir.network import Operand
 from .planner.ir.ops import Contract
 from .planner.language.binding import network_of
 from .planner.memory.stage import Layout
-from .planner.options import Options
+from .planner.options import KernelOptions, Options
 from .planner.promotion import result_dtype
 from .runtime.arguments import bind_equation
 from .runtime.devices.base import Device
 from .runtime.devices.sequence import KernelCallable
 from .runtime.execute.engine import InPlace
+from .runtime.execute.resizable import ArrayLayout, ResizableStep
 from .runtime.executor import prepare
 from .runtime.semirings import limits_operands
 
@@ -194,6 +196,9 @@ class Library(Protocol):
     def describe(self, signature: Any, name: str) -> tuple[Operand, Layout]:
         """Return the operand and the layout of an array with this signature."""
 
+    def split(self, signature: Any) -> tuple[Any, ArrayLayout]:
+        """Return the signature of a like array whose sizes are at most 2, and this one's own layout."""
+
     def device(self, place: Any, name: str) -> Device:
         """Return the device that computes there. `name` is the one that the user asked for."""
 
@@ -204,7 +209,7 @@ class Library(Protocol):
 class BoundCall(NamedTuple):
     """A call for arrays of one layout on one device, which only allocates its results and launches."""
 
-    graph: Graph
+    graph: Graph  # for its names, dtypes and guards. Its sizes may be another call's
     run: KernelCallable  # takes the address of each input, and then of each output
     allocators: tuple[Callable[[], Any], ...]  # of the outputs
     checked: Contract | None  # an einsum whose semiring is right only for some values of its operands
@@ -215,6 +220,12 @@ def bind_call(
     call: Call, sizes: Sizes, signatures: tuple[Any, ...], place: Any, library: Library
 ) -> BoundCall:
     """Plan and prepare a call on arrays that lie on the device. `signatures` has their shapes and layouts."""
+    if (
+        isinstance(call, EinsumCall)
+        and len(signatures) <= 2
+        and (found := _resized(call, signatures, place, library))
+    ):
+        return found
     operands, layouts = zip(*(library.describe(x, f"operand {i}") for i, x in enumerate(signatures)))
     graph, options = call.bind(operands, sizes), call.options.repeated(library.expected_runs)
     executable = prepare(graph, options, InPlace(library.device(place, options.device)))
@@ -225,6 +236,36 @@ def bind_call(
     einsums = (x.op for x in graph.nodes if isinstance(x.op, Contract))
     checked = next((x for x in einsums if limits_operands(semiring_name(x), x.dtype)), None)
     return BoundCall(graph, executable.bind(layouts), allocators, checked)
+
+
+def _resized(call: EinsumCall, signatures: tuple[Any, ...], place: Any, library: Library) -> BoundCall | None:
+    """Bind an einsum of one step with no plan of its own. Return None for any other call, or for a misfit."""
+    kinds, arrays = zip(*map(library.split, signatures))
+    resizable, device, options, runs = _resizable(call, kinds, place, library)
+    if not (resizable and (found := resizable.resized(arrays))):
+        return None
+    step, order, shape = found
+    kernel_fn = device.kernel_fn(step, options, step.scratch_limit, runs)
+    run = kernel_fn if order[0] == 0 else partial(_run_swapped, kernel_fn)
+    allocator = library.allocator(Operand(tuple(shape), step.output.dtype), place, False)
+    return BoundCall(resizable.graph, run, (allocator,), None)
+
+
+def _run_swapped(kernel_fn: KernelCallable, addresses: Sequence[int]) -> object:
+    return kernel_fn((addresses[1], addresses[0], addresses[2]))
+
+
+@lru_cache(_BOUND_CALLS)
+def _resizable(
+    call: EinsumCall, kinds: tuple[Any, ...], place: Any, library: Library
+) -> tuple[ResizableStep | None, Device, KernelOptions, float]:
+    options = call.options.repeated(library.expected_runs)
+    operands = [library.describe(x, f"operand {i}")[0] for i, x in enumerate(kinds)]
+    try:
+        found = ResizableStep.of(call.bind(operands), options)
+    except EinsumError:  # which the caller meets again, with the true shapes in its message
+        found = None
+    return found, library.device(place, options.device), options.for_kernels, options.expected_runs
 
 
 def semiring_name(einsum: Contract) -> str | None:

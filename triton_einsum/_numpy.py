@@ -38,6 +38,7 @@ from .runtime.devices.host_device import HostDevice
 from .runtime.devices.registry import open_device
 from .runtime.devices.resident import DeviceValue
 from .runtime.execute.engine import exclusively
+from .runtime.execute.resizable import ArrayLayout
 from .runtime.executor import cached
 from .runtime.semirings import limits_operands, range_of, recast, safe_dtype
 
@@ -234,6 +235,11 @@ class _NumPy:
         shape, dtype, strides, offset = signature
         operand = operand_at(shape, numpy_name_of(dtype, name), strides)
         return operand, Layout(tuple(stride // dtype.itemsize for stride in strides), alignment_of(offset))
+
+    def split(self, signature: Any) -> tuple[Any, ArrayLayout]:
+        shape, dtype, strides, offset = signature
+        like = tuple([2 if n > 2 else n for n in shape])
+        return (like, dtype, like, 0), (shape, [x // dtype.itemsize for x in strides], alignment_of(offset))
 
     def device(self, place: Device, name: str) -> Device:
         return place

@@ -81,6 +81,12 @@ class Problem:
         terms, output = [list(bits(leaf)) for leaf in self.leaves], list(bits(self.output))
         return Problem, (terms, output, self.extents, self.dtype, self.minimize, self.size_limit, self.target)
 
+    def minimizing(self, objective: str) -> "Problem":
+        """Return the same network under another objective."""
+        other = self.sliced({}, self.size_limit)
+        other.minimize = objective
+        return other
+
     def sliced(self, chunks: Mapping[int, int], size_limit: float = inf) -> "Problem":
         """Return the problem of one slice, in which each label of `chunks` has that extent."""
         one = Problem.__new__(Problem)

@@ -21,6 +21,7 @@ from .anneal import HOT, WARM, anneal
 from .greedy import eliminate, greedy
 from .halving import Chunks
 from .problem import Problem
+from .sweeps import sweeps_across
 from .tree import NO_CHILDREN, Pairs, Score, Tree
 
 # These are not measured one by one: `python -m benchmarks.planning` judges the search as a whole.
@@ -143,6 +144,11 @@ def winner(search: TournamentSearch, best: TournamentEntry, rounds: int, rng: Ra
 _SWEEPS_PER_START = 600  # the first round tries one more pair of greedy trees for every 600 sweeps
 _REFINING_DIVISOR = 3  # a third of a round's sweeps count memory traffic
 _STARTS = ("dissect", "fronts", "dissect", "fronts", "dissect", "eliminate", "dissect", "greedy")  # in turn
+# One plan serves every device, so a run is priced at the rate of a CPU with many cores.
+_MULTIPLY_ADDS_PER_SECOND = 1e11
+_LIKELY_RUNS = 1000  # of a plan that Python remembers
+_PROBING_SWEEPS, _CLEARLY_BETTER = 10, 0.95  # so many sweeps must bring the multiply-adds down to this share
+_FEWEST_SWEEPS = 100  # of a round. Making its greedy trees takes as long
 _TRIES = 2  # initial trees of one kind, of which a trial takes the best
 _TRIAL_DIVISOR = 6  # a trial has a sixth of a round's sweeps
 _NEGLIGIBLE_SHARE = 0.01  # if absorbing costs less than this share of a path, its own order does not matter
@@ -152,32 +158,70 @@ def search_in_rounds(problem: Problem, effort: str, seed: int) -> Tree:
     """Return the best tree found by rank simplification, annealing and, with enough effort, a tournament."""
     if effort == "none":
         return depth_first(greedy(problem))
-    rng, simplified, operands = Random(seed), SimplifiedProblem(problem), len(problem.leaves)
+    best = _searched(problem, effort, Random(seed))
+    if problem.minimize == "size":
+        # The largest size changes at few moves, which misleads annealing. So other trees compete.
+        by_flops = Tree(problem, _searched(problem.minimizing("flops"), effort, Random(seed)).pairs)
+        best = min(best, by_flops, *sweeps_across(problem), key=Tree.score)
+    return depth_first(best)
+
+
+def _searched(problem: Problem, effort: str, rng: Random) -> Tree:
+    simplified, operands = SimplifiedProblem(problem), len(problem.leaves)
     quick = greedy(simplified.problem)
     negligible = simplified.absorbing_cost / _NEGLIGIBLE_SHARE  # a costlier path hides the absorbing
     matters = negligible > quick.multiply_adds()  # in a matrix chain, absorbing is all the work
-    best = _first_round(greedy(problem) if matters else quick, operands, rng)
-    searched = best.problem
+    quick = greedy(problem) if matters else quick
+    searched, sweeps = quick.problem, first_sweeps(quick.problem, operands)
+    if effort == "auto" and problem.minimize == "time":
+        quick, sweeps = _probed(quick, sweeps, Random(0))
+    best = _first_round(quick, sweeps, rng) if sweeps else quick
     if rounds := further_rounds(searched, effort, best.multiply_adds()):
         search = _PathSearch(searched, further_sweeps(searched))
         best = Tree(searched, winner(search, _entry(best), rounds, rng).pairs)
     if not matters:
         best = simplified.expanded(best)
-        if negligible > best.multiply_adds():
-            polished = anneal(
-                best, first_sweeps(problem, operands) // _TRIAL_DIVISOR, rng, initial_temperature=WARM
-            )
-            best = min(best, polished, key=Tree.score)
-    return depth_first(best)
+        if sweeps and negligible > best.multiply_adds():
+            polishing = first_sweeps(problem, operands) // _TRIAL_DIVISOR
+            polishing = min(polishing, sweeps) if sweeps < first_sweeps(searched, operands) else polishing
+            best = min(best, anneal(best, polishing, rng, initial_temperature=WARM), key=Tree.score)
+    return best
 
 
-def _first_round(quick: Tree, operands: int, rng: Random) -> Tree:
-    """Anneal the best of some greedy trees, and return the better of that and `quick`."""
-    problem = quick.problem
-    sweeps = first_sweeps(problem, operands)
-    tries = max(1, sweeps // _SWEEPS_PER_START)
-    starts = [search(problem, rng) for search in (greedy, eliminate) for _ in range(tries)]
-    return min(quick, _annealed(min(starts, key=Tree.score), sweeps, rng), key=Tree.score)
+def _worth(tree: Tree, runs: int = 1) -> float:
+    """Return the sweeps that take as long as so many runs of a tree. More could not save their own time."""
+    seconds = runs * tree.multiply_adds() / _MULTIPLY_ADDS_PER_SECOND
+    return seconds * _MOVES_PER_SECOND / _moves_per_sweep(tree.problem)
+
+
+def _probed(quick: Tree, sweeps: int, rng: Random) -> tuple[Tree, int]:
+    """Return the best tree so far, and how many of the first round's sweeps are worth their time.
+
+    A few sweeps show whether the greedy tree is easily bettered. If not, it is likely near the best, as in a
+    chain, and a search must pay within one run.
+    """
+    if _worth(quick) >= sweeps:
+        return quick, sweeps
+    probe = anneal(quick, _PROBING_SWEEPS, rng, WARM, traffic=False)
+    is_easily_bettered = probe.multiply_adds() < _CLEARLY_BETTER * quick.multiply_adds()
+    worth = int(min(sweeps, _worth(quick, _LIKELY_RUNS if is_easily_bettered else 1)))
+    best = min(quick, probe, key=Tree.score) if is_easily_bettered else quick
+    return best, worth if worth >= min(sweeps, _FEWEST_SWEEPS) else 0
+
+
+def _first_round(quick: Tree, sweeps: int, rng: Random) -> Tree:
+    """Anneal the best of some greedy trees, and return the better of that and `quick`.
+
+    A small network's round is short, and where it ends is much a matter of chance. So while the best tree is
+    still costly, it starts again, up to the work of a whole round.
+    """
+    problem, best, spent = quick.problem, quick, 0
+    tries, most = max(1, sweeps // _SWEEPS_PER_START), _MOVES_PER_ROUND / _moves_per_sweep(quick.problem)
+    while not spent or spent + sweeps <= min(most, _worth(best)):
+        starts = [search(problem, rng) for search in (greedy, eliminate) for _ in range(tries)]
+        best = min(best, _annealed(min(starts, key=Tree.score), sweeps, rng), key=Tree.score)
+        spent += sweeps + _FEWEST_SWEEPS
+    return best
 
 
 def _annealed(start: Tree, sweeps: int, rng: Random, temperature: float = HOT) -> Tree:

@@ -1,6 +1,7 @@
 """One step as a device sees it: extents and strides, with no labels left."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import compress
 from math import gcd, prod
 from typing import NamedTuple
 
@@ -197,11 +198,11 @@ class Contraction(NamedTuple):
         return self.traffic + SPARE_SCRATCH
 
     def size(self, modes: Iterable[int]) -> int:
-        return prod(self.extents[mode] for mode in modes)
+        return prod(map(self.extents.__getitem__, modes))
 
     def bytes_of(self, tensor: Strided) -> int:
         """Return the bytes of a tensor's elements along the modes, without its lookups."""
-        return itemsize(tensor.dtype) * prod(n for n, stride in zip(self.extents, tensor.strides) if stride)
+        return itemsize(tensor.dtype) * prod(compress(self.extents, tensor.strides))
 
     def overlaps(self, tensor: Strided) -> bool:
         """Return whether a tensor reads most of its elements more than once, as `x[i+k]` does.

@@ -23,6 +23,7 @@ from ..runtime.arrays.torch_arrays import from_numpy
 from ..runtime.devices.base import Device
 from ..runtime.devices.cuda.torch_errors import raising_device_errors
 from ..runtime.devices.registry import open_device
+from ..runtime.execute.resizable import ArrayLayout
 from ..runtime.semirings import range_of, recast_infinity, safe_dtype
 from .dlpack import owned_tensor
 from .internals import example_size
@@ -47,6 +48,11 @@ class _Torch:
         return operand_at(shape, name_of(dtype, name), strides, conjugate), Layout(
             strides, alignment_of(offset)
         )
+
+    def split(self, signature: Signature) -> tuple[Signature, ArrayLayout]:
+        shape, dtype, strides, offset, conjugate = signature
+        like = tuple([2 if n > 2 else n for n in shape])
+        return (like, dtype, like, 0, conjugate), (shape, strides, alignment_of(offset))
 
     def device(self, place: torch.device, name: str) -> Device:
         if place.type == "cuda" and name in ("auto", "cuda", str(place)):

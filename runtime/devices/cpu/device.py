@@ -13,7 +13,7 @@ from ....planner.steps.contraction import Contraction, Strided, dense_strides
 from ....planner.steps.parts import best_halving, blocked_modes, inner_bytes, separate_parts
 from ..host_device import HostDevice
 from ..sequence import KernelCallable
-from .matmul import MAX_SUM_BLOCK, suits_blas
+from .matmul import LARGE_BYTES, MAX_SUM_BLOCK, plain_matmul, suits_blas
 from .steps import unblocked_step
 from .sums import SumBlocking, closest_first, sum_blocking_of, two_level_sum
 
@@ -24,7 +24,6 @@ if TYPE_CHECKING:
 LEAST_SCRATCH = 8 << 20
 _MOST_SCRATCH = 256 << 20  # bytes of temporaries for one block, even if the limit leaves more. Not measured.
 _CACHE_BYTES = 1 << 20  # the largest temporary between two substeps, so that it stays in the cache
-_LARGE_BYTES = 2 << 20  # a step whose tensors are larger goes to `large/`, whose search then pays
 _SHORT_EXTENT = 16  # a mode up to this is halved last, since thin blocks are slow. Not measured.
 
 
@@ -35,7 +34,7 @@ class CpuDevice(HostDevice):
     def prepare(
         self, contraction: Contraction, options: KernelOptions, scratch: int, runs: float = 1
     ) -> KernelCallable:
-        return _quietly(_within(scratch, contraction))
+        return _quietly(plain_matmul(contraction) or _within(scratch, contraction))
 
     def prepare_scaled(
         self, step: "ScaledStep", options: KernelOptions, scratch: int, runs: float = 1
@@ -47,7 +46,12 @@ class CpuDevice(HostDevice):
 
 def _quietly(kernel_fn: KernelCallable) -> KernelCallable:
     """Return the callable with NumPy's floating-point warnings turned off."""
-    return np.errstate(all="ignore")(kernel_fn)
+    return partial(_run_quietly, kernel_fn)
+
+
+@np.errstate(all="ignore")
+def _run_quietly(kernel_fn: KernelCallable, addresses: Sequence[int]) -> object:
+    return kernel_fn(addresses)
 
 
 def _within(scratch: int, contraction: Contraction) -> KernelCallable:
@@ -67,7 +71,7 @@ def _blocked(
         known[contraction] = _unblended(contraction, scratch, known)
     if contraction not in known and (lone := _lone_sum(contraction)):
         known[contraction] = _summed_first(contraction, *lone, scratch, known)
-    is_large = contraction not in known and contraction.traffic > _LARGE_BYTES
+    is_large = contraction not in known and contraction.traffic > LARGE_BYTES
     if is_large and (kernel_fn := _in_cached_blocks(contraction, scratch, known)):
         known[contraction] = kernel_fn
     if contraction not in known:

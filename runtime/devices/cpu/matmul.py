@@ -2,15 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
-from ....planner.dtypes import double, is_integral, real
+from ....planner.dtypes import double, is_integral, itemsize, real
 from ....planner.steps.contraction import Contraction, Strided
 from ...arrays.blocks import Array
 from ...arrays.dtypes import numpy_dtype
+from ..sequence import KernelCallable
 from .blas import between_forks
+from .sums import DOUBLE_SUM_BLOCK
 from .views import (
     ArrayReader,
     NumpyProduct,
@@ -33,6 +36,15 @@ SMALL_PRODUCT = 100**3  # multiply-adds, up to which OpenBLAS's kernel for AVX-5
 # A batch of products with fewer multiply-adds each runs in a plain loop. Not measured.
 _LEAST_BLAS_WORK = 256
 _USEFUL_SIDE = 48  # BLAS is efficient from this matrix side on, so a longer one is not worth a copy
+LARGE_BYTES = 2 << 20  # a step whose tensors are larger goes to `large/`, whose search then pays
+# With so few rows or columns, as in decoding, a product is over so soon that the search pays only later.
+_THIN_ROWS, _THIN_BYTES = 8, 8 << 20
+# A longer sum may have to be split, or added in two levels.
+_LONGEST_PLAIN_SUMS = {"float32": MAX_SUM_BLOCK, "float64": DOUBLE_SUM_BLOCK}
+_NO_SIDE = 1, 1, 1, 1  # a side of a product that has no mode, so that the matrix is a vector
+
+_Matmul = Callable[[Array, Array, Array | None], Array]
+_matmul: _Matmul = between_forks(np.matmul)
 
 
 class _StackModes(NamedTuple):
@@ -61,6 +73,53 @@ def suits_blas(contraction: Contraction) -> bool:
     # A factor with a summed mode must multiply an operand. Any other can multiply the product.
     inside_sum = [x for x in operands[2:] if any(x.strides[mode] for mode in summed)]
     return all(_side_of(contraction, factor) is not None for factor in inside_sum)
+
+
+def plain_matmul(contraction: Contraction) -> KernelCallable | None:
+    """Return the callable of a small step that is a stack of matrices as it lies, or None for any other step.
+
+    Most steps are such. Seeing that at once takes a tenth of the time that arranging their modes does.
+    """
+    extents, operands, output, dtype = contraction[:4]
+    if (
+        len(operands) != 2
+        or contraction.addend
+        or dtype not in _LONGEST_PLAIN_SUMS
+        or not contraction.is_product
+    ):
+        return None
+    first, second = operands
+    if not first.dtype == second.dtype == output.dtype == dtype or first.conjugate or second.conjugate:
+        return None
+    # Each mode is its extent and its stride in each tensor. The sides are the columns, rows and terms.
+    batch, sides = [], [_NO_SIDE] * 3
+    for mode in zip(extents, first.strides, second.strides, output.strides):
+        if (lacking := mode.count(0)) == 0:
+            batch.append(mode)
+        elif lacking > 1 or min(mode) < 0 or not mode[0] or sides[mode.index(0) - 1] is not _NO_SIDE:
+            return None
+        else:
+            sides[mode.index(0) - 1] = mode
+    (n, _, b_n, c_n), (m, a_m, _, c_m), (k, a_k, b_k, _) = sides
+    counts, a_batch, b_batch, c_batch = zip(*reversed(batch)) if batch else ((),) * 4
+    most_bytes = _THIN_BYTES if min(m, n) <= _THIN_ROWS else LARGE_BYTES
+    outputs = prod(counts) * m * n
+    if not 1 < k <= _LONGEST_PLAIN_SUMS[dtype] or (batch and m * n * k < _LEAST_BLAS_WORK):
+        return None
+    if (outputs + prod(counts) * (m + n) * k) * itemsize(dtype) > most_bytes:
+        return None
+    if not (1 in (a_m, a_k) and 1 in (b_k, b_n) and 1 in (c_m, c_n)):
+        return None
+    left = strided_viewer(dtype, (*counts, m, k), (*a_batch, a_m, a_k))
+    right = strided_viewer(dtype, (*counts, k, n), (*b_batch, b_k, b_n))
+    result, multiply = strided_viewer(dtype, (*counts, m, n), (*c_batch, c_m, c_n)), multiplier(k, outputs)
+    return partial(_multiply_stacks, multiply, left, right, result)
+
+
+def _multiply_stacks(
+    multiply: _Matmul, left: Viewer, right: Viewer, result: Viewer, addresses: Sequence[int]
+) -> None:
+    multiply(left(addresses[0]), right(addresses[1]), result(addresses[2]))
 
 
 def matmul(contraction: Contraction, work: str) -> NumpyProduct:
@@ -256,9 +315,9 @@ def sum_block_length(m: int, n: int, k: int, work: str, strided: bool, outputs: 
     return _SUM_BLOCK if is_block_small else MAX_SUM_BLOCK
 
 
-def multiplier(k: int, outputs: int) -> Callable[[Array, Array, Array | None], Array]:
+def multiplier(k: int, outputs: int) -> _Matmul:
     """Return an accurate `numpy.matmul` for sums of `k` terms. `outputs` counts the whole step's."""
-    return between_forks(np.matmul if k <= _SUM_BLOCK else partial(_matmul_with_blocked_sum, outputs=outputs))
+    return _matmul if k <= _SUM_BLOCK else between_forks(partial(_matmul_with_blocked_sum, outputs=outputs))
 
 
 def _matmul_with_blocked_sum(a: Array, b: Array, out: Array | None, outputs: int) -> Array:

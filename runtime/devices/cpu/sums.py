@@ -10,7 +10,7 @@ from ....planner.dtypes import is_complex
 from ....planner.steps.contraction import Contraction, Strided, dense_strides
 
 # The longest blocks whose error, on equal terms, stays well within the tolerance of `--check`.
-_SUM_BLOCK = 128
+DOUBLE_SUM_BLOCK = 128
 _DOT_SUM_BLOCK = 1024  # on contiguous real terms, BLAS keeps several accumulators
 
 
@@ -46,7 +46,7 @@ def sum_blocking_of(contraction: Contraction, by_blas: bool) -> SumBlocking | No
     summed = [mode for mode in closest_first(contraction) if mode in contraction.summed]
     contiguous = all(x.strides[summed[0]] == 1 for x in walked)
     real_dot = by_blas and contiguous and not is_complex(contraction.output.dtype)
-    room = _DOT_SUM_BLOCK if real_dot else _SUM_BLOCK
+    room = _DOT_SUM_BLOCK if real_dot else DOUBLE_SUM_BLOCK
     pairwise = contiguous and len(contraction.operands) == 1  # NumPy sums a contiguous run pairwise
     for place, mode in enumerate(summed):
         if pairwise and place == 0:

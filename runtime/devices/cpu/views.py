@@ -3,11 +3,11 @@
 import ctypes
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from ....planner.dtypes import itemsize
 from ....planner.steps.contraction import Contraction, Strided
 from ...arrays.blocks import Array
 from ...arrays.dtypes import numpy_dtype
@@ -38,10 +38,15 @@ def viewer(
 
 def strided_viewer(dtype: str, shape: Sequence[int], strides: Sequence[int]) -> Viewer:
     """Return the viewer of an array with these strides, in elements."""
-    kind, sizes, steps = numpy_dtype(dtype), tuple(shape), tuple(itemsize(dtype) * x for x in strides)
+    kind, sizes = numpy_dtype(dtype), tuple(shape)
+    steps = tuple(map(kind.itemsize.__mul__, strides))
     if 0 in sizes:  # its address may be null
         return lambda _address: np.empty(sizes, kind)
-    return lambda address: np.ndarray(sizes, kind, _MEMORY, address - _FIRST_ADDRESS, steps)
+    return partial(_view, sizes, kind, steps)  # which gives the garbage collector less work than a closure
+
+
+def _view(shape: tuple[int, ...], kind: np.dtype, strides: tuple[int, ...], address: int) -> Array:
+    return np.ndarray(shape, kind, _MEMORY, address - _FIRST_ADDRESS, strides)
 
 
 def raw_viewer(size: int, shape: Sequence[int], strides: Sequence[int]) -> Viewer:

@@ -1,5 +1,5 @@
 import random
-from itertools import combinations
+from itertools import combinations, product
 from math import prod
 from statistics import geometric_mean
 
@@ -9,10 +9,12 @@ import pytest
 from triton_einsum import EinsumError
 from triton_einsum.planner.einsum_plan import plan_einsum
 from triton_einsum.planner.options import Options
+from triton_einsum.planner.search import rounds
 from triton_einsum.planner.search.path import from_path, to_path
 from triton_einsum.planner.target import H200, kernel_for_shape
 
 from ...support import NETWORKS, name_of, network, steps_of
+from ..networks import binary, spelled
 
 
 def every_path(count):
@@ -106,6 +108,59 @@ def test_seed_and_effort_decide_the_plan():
     paths = [plan_einsum(bound, Options(seed=seed)).path for seed in (1, 1, 2)]
     assert paths[0] == paths[1] != paths[2]
     assert ratio_to_best(case, effort="medium") < 1.05 < ratio_to_best(case, effort="none")
+
+
+def lattice(rows, columns):
+    """A term for each site, and a label for each bond."""
+    bonds = {}
+    return [
+        [
+            bonds.setdefault((r + y, c + x), len(bonds))
+            for y, x in ((r - 1, c), (r + 1, c), (r, c - 1), (r, c + 1))
+            if 0 <= y < rows and 0 <= x < columns
+        ]
+        for r in range(rows)
+        for c in range(columns)
+    ]
+
+
+@pytest.mark.parametrize("sides", [(16, 16), (20, 13), (22, 9)])
+def test_the_least_size_of_a_lattice_is_that_of_a_sweep(sides):
+    terms = lattice(*sides)
+    by_rows = ((0, 1), *((0, last) for last in range(len(terms) - 2, 0, -1)))
+    swept = plan_einsum(binary(terms), Options(path=by_rows)).peak_bytes
+    random.Random(0).shuffle(terms)
+    assert plan_einsum(binary(terms), Options("size")).peak_bytes <= 1.5 * swept
+
+
+def test_a_search_is_no_longer_than_it_could_be_worth(monkeypatch):
+    sweeps, anneal = [], rounds.anneal
+    monkeypatch.setattr(rounds, "anneal", lambda x, n, *a, **b: sweeps.append(n) or anneal(x, n, *a, **b))
+    terms = [[3 * site + side, 3 * site + 2, 3 * site + 3 + side] for site in range(60) for side in (0, 1)]
+
+    def spent(bond, effort="auto"):
+        sweeps.clear()
+        bound = network(spelled(terms), [(bond, 2, bond)] * len(terms))
+        path = plan_einsum(bound, Options(effort=effort)).path
+        return sum(sweeps), cost_of(bound, path, "flops")
+
+    (cheap, flops), (asked, least_flops) = spent(16), spent(16, "low")
+    assert 10 * cheap < min(asked, spent(2048)[0]) and flops < 1.2 * least_flops
+
+
+def test_a_small_costly_network_costs_about_the_same_from_every_seed():
+    """Two layers of a lattice with cut corners. They share the outer bonds, and each site's own label."""
+    sites = [(r, c) for r in range(5) for c in range(6) if abs(r - 2) + min(abs(c - 2), abs(c - 3)) <= 2][
+        1:-1
+    ]
+    labels, terms = {}, []
+    for layer, (r, c) in product((0, 1), sites):
+        around = (r - 1, c), (r, c - 1), (r + 1, c), (r, c + 1)
+        own = [(r, c), *((layer * ((y, x) in sites), r + y, c + x) for y, x in around)]
+        terms.append([labels.setdefault(x, len(labels)) for x in own])
+    bound = network(spelled(terms), [(2, 10, 10, 10, 10)] * len(terms))
+    costs = [cost_of(bound, plan_einsum(bound, Options("flops", seed=x)).path, "flops") for x in range(3)]
+    assert max(costs) <= 3 * min(costs)
 
 
 def test_thousands_of_operands():

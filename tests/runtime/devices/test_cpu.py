@@ -34,7 +34,8 @@ def check(rng, equation, arrays):
 def blocking(request, monkeypatch):
     """Shrinks the limits, so that small steps go the ways of large ones."""
     if "blocks" in request.param:
-        monkeypatch.setattr(cpu, "_LARGE_BYTES", 0)
+        monkeypatch.setattr(cpu, "LARGE_BYTES", 0)
+        monkeypatch.setattr(cpu, "plain_matmul", lambda _: None)
         monkeypatch.setattr(blocks, "thread_count", lambda: 3)
         monkeypatch.setattr(copies, "_BLOCK_BYTES", 3000)
         monkeypatch.setattr(schemes, "_LOOP_BLOCK_BYTES", 3000)
@@ -58,7 +59,7 @@ def blocking(request, monkeypatch):
             ("MAX_SUM_BLOCK", 30),
         ):
             monkeypatch.setattr(cpu, name, value)
-        monkeypatch.setattr(cpu_sums, "_SUM_BLOCK", 4)
+        monkeypatch.setattr(cpu_sums, "DOUBLE_SUM_BLOCK", 4)
         monkeypatch.setattr(cpu_sums, "_DOT_SUM_BLOCK", 16)
 
 
