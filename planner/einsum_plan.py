@@ -10,7 +10,7 @@ from .errors import EinsumError
 from .ir.graph import NO_EPILOGUE, Epilogue
 from .ir.network import Network, labels_of
 from .ir.region import Region
-from .memory.slicing import Slicer, estimate_seconds
+from .memory.slicing import Slicer, estimate_seconds, is_cramped
 from .memory.spill import cut_out
 from .memory.stage import Stage
 from .options import Options
@@ -121,9 +121,15 @@ def plan_einsum(
     if isinstance(network, Region) and not network.is_one_step:
         return _in_blocks(network, tree, options)
     whole = unsliced(network, epilogue, tree, limit)
-    if limit is None or whole.peak_bytes <= limit:
+    if limit is None:
         return whole
-    return _fit(whole, options, limit)
+    if whole.peak_bytes > limit:
+        return _fit(whole, options, limit)
+    if not is_cramped(whole.stages[0].stage, limit):
+        return whole
+    return whole._replace(
+        stages=(whole.stages[0]._replace(stage=Slicer(network, tree, epilogue).fit(limit)),)
+    )
 
 
 def _in_blocks(region: Region, tree: Tree, options: Options) -> EinsumPlan:

@@ -31,8 +31,9 @@ SHAPES_NEEDED = {
 }
 
 _INT8_SIDE = 128  # of the `int8` kernels' smallest tile
-# They are chosen only if they are so much faster. Real float64 data often needs their corrections too.
-INT8_MARGIN = 1.25
+# They are chosen only if they are so much faster. Real float64 data often needs their corrections too, which
+# take twice as many products again.
+_INTEGER_MARGIN, _FLOAT64_MARGIN = 1.25, 2
 
 LEAST_PLANES_SIDE = 128  # below this, the passes that split float32 into float16 planes cannot pay
 _PLANES_PASSES = 3  # over each operand: a scan reads it, and a pack reads it and writes its planes
@@ -55,6 +56,11 @@ def priced_as(work: Network | Contraction, dtype: str) -> str:
     """
     is_ordinary = work.is_ordinary if isinstance(work, Network) else work.is_product
     return dtype if is_ordinary else f"int{min(64, 8 * itemsize(dtype))}"
+
+
+def int8_margin(step: Contraction) -> float:
+    """Return how many times as fast as a native kernel the `int8` kernels must be estimated to be."""
+    return _INTEGER_MARGIN if is_integral(step.compute) else _FLOAT64_MARGIN
 
 
 def suits_blocked(m: float, n: float, k: float) -> bool:
@@ -160,8 +166,11 @@ class Target(NamedTuple):
         """Estimate a step that is not fused, with no use of the `int8` kernels."""
         return self._native(step)[0]
 
+    def int8_costs(self, step: Contraction) -> Costs:
+        """Estimate a product on the `int8` kernels, with all the scratch that they can use. These add up."""
+        return Costs(*self._on_int8(step)[1:])
+
     def int8_seconds(self, step: Contraction) -> float:
-        """Estimate a product on the `int8` kernels, with all the scratch that they can use."""
         return self._on_int8(step)[0]
 
     def costs(self, step: Contraction) -> Costs:
@@ -188,7 +197,7 @@ class Target(NamedTuple):
         if not (self.int8_rate and has_int8_planes(step)) or any(map(step.overlaps, step.operands[:2])):
             return native
         found = self._on_int8(step)
-        return found if INT8_MARGIN * found[0] < native[0] else native
+        return found if int8_margin(step) * found[0] < native[0] else native
 
     def _on_int8(self, step: Contraction) -> tuple[float, float, float, float]:
         planes, (batch, m, n, k, dtype, traffic) = int8_planes(step), _sizes_of(step)

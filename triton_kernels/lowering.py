@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ..planner.options import DEFAULT_KERNELS, KernelOptions
 from ..planner.rounding import ceil_div
 from ..planner.steps.contraction import Contraction
+from ..planner.target import Costs, Target
 from .builder import LaunchBuilder
 from .choice import (
     GENERIC_SLOWDOWN,
@@ -58,8 +59,7 @@ def generic_choice(
     found = [] if runs == inf else generic_choices(context)
     if not found:
         return None
-    seconds, choice = found[0]
-    return None if pays_for_compile(_saved_seconds(contraction, gpu, seconds), runs) else choice
+    return None if pays_for_compile(_saved_seconds(contraction, gpu, found[0]), runs) else found[0].choice
 
 
 def generic_choices(context: LoweringContext) -> list[Timed]:
@@ -71,11 +71,30 @@ def pays_for_compile(saved_seconds: float, runs: float) -> bool:
     return runs == inf or runs * saved_seconds > COMPILE_SECONDS
 
 
-def _saved_seconds(contraction: Contraction, gpu: Gpu, generic_seconds: float) -> float:
+def _saved_seconds(contraction: Contraction, gpu: Gpu, generic: Timed) -> float:
     """Return what specialising would gain in one run, which may be negative."""
     # The planner's estimate leaves out TF32 and the cost of layouts, so it can miss the smallest gain.
-    specialized = min(gpu.target.contraction_seconds(contraction), generic_seconds / GENERIC_SLOWDOWN)
-    return generic_seconds - max(_QUEUING_SECONDS, specialized)
+    slowdown = 1 if generic.choice.kernel == "int8" else GENERIC_SLOWDOWN  # int8 has one set of kernels
+    specialized = min(
+        _without_int8(contraction, gpu).contraction_seconds(contraction), generic.seconds / slowdown
+    )
+    return generic.seconds - max(_QUEUING_SECONDS, specialized)
+
+
+def estimate(contraction: Contraction, choice: Choice | None, gpu: Gpu) -> tuple[float, Costs]:
+    """Return the seconds that a plan shows for a step with this choice, and their parts."""
+    if choice and choice.kernel == "int8":
+        from .int8.family import costs  # as the families are, it is imported only when it is needed
+
+        found = costs(contraction, choice, gpu)
+        return sum(found), found
+    target = _without_int8(contraction, gpu)
+    return target.contraction_seconds(contraction), target.costs(contraction)
+
+
+def _without_int8(contraction: Contraction, gpu: Gpu) -> Target:
+    """Return the rates of a step that does not run on `int8`, though the parts of a fused step may."""
+    return gpu.target if contraction.parts else gpu.target._replace(int8_rate=0)
 
 
 def _specialized_verdicts(context: LoweringContext) -> list[KernelVerdict]:
@@ -123,12 +142,13 @@ def reasons_for(step: Contraction, gpu: Gpu, options: KernelOptions, scratch: in
     of_generic, of_specialized = _generic_verdicts(context), _specialized_verdicts(context)
     generic, specialized = by_time(timed_in(of_generic)), timed_in(of_specialized)
     exclusions = [x for x in (*of_specialized, *of_generic) if isinstance(x, Excluded)]
+    chosen = default_choice(step, gpu, options, scratch, runs)
     return Reasons(
-        chosen=default_choice(step, gpu, options, scratch, runs),
+        chosen=chosen,
         generic=generic,
         specialized=[x for x in specialized if x.seconds < inf] or specialized[:1],
-        saved_seconds=_saved_seconds(step, gpu, generic[0].seconds) if generic else None,
-        excluded={x.name: x.reason for x in exclusions if not x.is_obvious},
+        saved_seconds=_saved_seconds(step, gpu, generic[0]) if generic else None,
+        excluded={x.name: x.reason for x in exclusions if not x.is_obvious and x.name != chosen.kernel},
     )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from math import log, prod
 
-from ..dtypes import accumulator, double
+from ..dtypes import accumulator, double, is_integral, real
 from ..ir.graph import NO_EPILOGUE, Epilogue
 from ..ir.network import Network, labels_of
 from ..rounding import capped_float, ceil_div
@@ -22,6 +22,9 @@ _MANY_SLICES, SMALL_PEAK = 4096, 1 << 20
 _LONG_SUM = 64  # slices, past which the accumulator is in double precision, since each addition rounds
 _HEADROOM = 0.8  # of the limit, so that kernels have room to pack their operands
 _HEADROOM_PRICE = 1.2  # the headroom is given up if it slows a stage by more than this factor
+# A product of this many multiply-adds may run on int8 tensor cores, which are many times as fast on a
+# graphics card, but need scratch.
+_INT8_WORK, _INT8_SIDE, _INT8_HEADROOM_PRICE = 1 << 33, 512, 2
 _LARGEST_TENSORS = 2  # each halving tries the labels of this many tensors
 # Added to the logarithm of a halving's slowdown, so that among free halvings the one that frees most wins.
 # A block of the output is finished when it is written, but a summed slice must be added up.
@@ -97,6 +100,17 @@ def _inner_bytes(stage: Stage) -> int:
     )
 
 
+def is_cramped(stage: Stage, limit: int) -> bool:
+    """Return whether a limit leaves little scratch to a product that is far slower without it."""
+    network = stage.network
+    if stage.peak_bytes <= _HEADROOM * limit:
+        return False
+    if not (network.is_ordinary and (real(network.dtype) == "float64" or is_integral(network.dtype))):
+        return False
+    products = map(stage.matrix_sizes, stage.steps.body)
+    return any(prod(sizes) >= _INT8_WORK and min(sizes[1:]) >= _INT8_SIDE for sizes in products)
+
+
 class Slicer:
     """Chooses the slices for one network and one contraction tree."""
 
@@ -129,15 +143,16 @@ class Slicer:
         `start` has the chunks from an earlier search.
         """
         least = self.stage(start or {})
-        if least.peak_bytes <= limit:
-            return least
-        tight = None  # the first to meet the limit, if that leaves no headroom
+        tight = least if least.peak_bytes <= limit else None  # the first to meet the limit
+        if tight and not is_cramped(tight, limit):
+            return tight
         for stage in self._towards(limit, least):
             if stage.peak_bytes <= _HEADROOM * limit:
                 roomy = self._relaxed(stage, int(_HEADROOM * limit))
-                if tight and _HEADROOM_PRICE * self.seconds(tight) < self.seconds(roomy):
-                    return tight
-                return roomy
+                if not tight:
+                    return roomy
+                price = _INT8_HEADROOM_PRICE if is_cramped(tight, limit) else _HEADROOM_PRICE
+                return tight if price * self.seconds(tight) < self.seconds(roomy) else roomy
             if stage.peak_bytes <= limit and not tight:
                 tight = self._relaxed(stage, limit)
             least = min(least, stage, key=lambda x: x.peak_bytes)

@@ -16,7 +16,7 @@ from ...planner.target import real_products
 from ...triton_kernels.choice import Choice
 from ...triton_kernels.chunks import chunks_for
 from ...triton_kernels.gpu import Gpu
-from ...triton_kernels.lowering import default_choice, launches_for
+from ...triton_kernels.lowering import default_choice, estimate, launches_for
 from ..schedule import LoweredStep, lower_stage
 from .gpu_steps import StepKernels
 
@@ -125,8 +125,7 @@ def _steps(plan: EinsumPlan, gpu: Gpu, options: Options) -> tuple[list[dict[str,
             if key not in known:
                 known[key] = _kernel_facts(step, gpu)
             peak = max(peak, step.live_bytes + known[key]["scratch_bytes"])
-            estimate = gpu.target.contraction_seconds(step.contraction)
-            place = {"stage": number, "runs": step.runs, "estimated_seconds": estimate}
+            place = {"stage": number, "runs": step.runs}
             steps.append({"equation": equation_of(stage, step.step), **known[key], **place})
     seconds = [step["runs"] * step["estimated_seconds"] for step in steps]
     total = sum(seconds)
@@ -156,6 +155,7 @@ def _kernel_facts(lowered: LoweredStep, gpu: Gpu) -> dict[str, Any]:
         "bytes": step.traffic,
         "moved_bytes": moved,
         "scratch_bytes": scratch,
+        "estimated_seconds": estimate(step, choice, gpu)[0],
     }
 
 

@@ -13,7 +13,7 @@ from ...triton_kernels.chunks import chunks_for
 from ...triton_kernels.families import family_of
 from ...triton_kernels.gpu import Gpu
 from ...triton_kernels.launch import Launch
-from ...triton_kernels.lowering import COMPILE_SECONDS, Reasons, launches_for, reasons_for
+from ...triton_kernels.lowering import COMPILE_SECONDS, Reasons, estimate, launches_for, reasons_for
 from ...triton_kernels.tiny.family import lone_launch
 from .gpu_steps import NumberedStep, is_repair, numbered_steps, slots_of
 from .paths import MOST_OPERANDS
@@ -37,24 +37,25 @@ def explain_steps(plans: Sequence[tuple[GraphPlan, Options]], gpu: Gpu) -> Itera
     for step in numbered_steps(plans):
         key = step.lowered.contraction, step.lowered.scratch, step.lowered.expected_runs, step.lowered.grouped
         if key not in known:
-            costs = gpu.target.costs(step.lowered.contraction)._asdict()
+            choice, kernels = _kernels(step, gpu)
+            costs = estimate(step.lowered.contraction, choice, gpu)[1]._asdict()
             bound = max(costs, key=costs.__getitem__)
-            known[key] = {"bound": bound, "seconds": costs, **_kernels(step, gpu)}
+            known[key] = {"bound": bound, "seconds": costs, **kernels}
         yield known[key]
 
 
-def _kernels(step: NumberedStep, gpu: Gpu) -> dict[str, Any]:
+def _kernels(step: NumberedStep, gpu: Gpu) -> tuple[Choice | None, dict[str, Any]]:
     unrivalled: dict[str, Any] = {"launches": [], "candidates": [], "excluded": {}, "saved_seconds": None}
     if step.lowered.is_empty:
-        return unrivalled | {"reason": "nothing to launch: it has no elements"}
+        return None, unrivalled | {"reason": "nothing to launch: it has no elements"}
     if step.lowered.is_too_large:
-        return unrivalled | {"reason": "no kernel: its indices would pass 64 bits"}
+        return None, unrivalled | {"reason": "no kernel: its indices would pass 64 bits"}
     if step.lowered.grouped:
         part = _launch(
             lone_launch(step.lowered.contraction), 1, step.tensor_names, step.lowered.contraction.traffic
         )
         reason = "tiny, by rule: its blocks share a launch with the other tiny steps that can run by then"
-        return unrivalled | {"reason": reason, "launches": [part]}
+        return None, unrivalled | {"reason": reason, "launches": [part]}
     reasons = reasons_for(
         step.lowered.contraction,
         gpu,
@@ -62,7 +63,7 @@ def _kernels(step: NumberedStep, gpu: Gpu) -> dict[str, Any]:
         step.lowered.scratch,
         step.lowered.expected_runs,
     )
-    return {
+    return reasons.chosen, {
         "launches": list(_launches(step, reasons.chosen, gpu)),
         "candidates": [_candidate(x, reasons.chosen) for x in _distinct(reasons)],
         "excluded": reasons.excluded,

@@ -5,13 +5,21 @@ from math import inf
 import pytest
 
 from triton_einsum.cli.spellings import parse_gpu
-from triton_einsum.planner.options import DEFAULT_KERNELS
+from triton_einsum.planner.einsum_plan import plan_einsum
+from triton_einsum.planner.options import DEFAULT_KERNELS, Options
+from triton_einsum.runtime.report.description import describe
 from triton_einsum.triton_kernels import gpu as table
 from triton_einsum.triton_kernels.gpu import DESCRIBED, HOPPER, Gpu
 from triton_einsum.triton_kernels.gpu_models import MODELS, Peaks
-from triton_einsum.triton_kernels.lowering import candidates, default_choice, launches_for, reasons_for
+from triton_einsum.triton_kernels.lowering import (
+    candidates,
+    default_choice,
+    estimate,
+    launches_for,
+    reasons_for,
+)
 
-from ..support import steps_of
+from ..support import network, steps_of
 
 each_model = pytest.mark.parametrize("model", MODELS, ids=lambda x: x.name)
 
@@ -94,7 +102,8 @@ def test_float64_takes_int8_where_that_is_faster(dtype):
     assert choice_for("rtx4090", dtype, side=2048, runs=1).generic
     assert choice_for("rtx4090", dtype, scratch=200 << 20).method == "moduli"
     assert choice_for("rtx4090", dtype, side=64).kernel == choice_for("h200", dtype).kernel == "matmul"
-    assert choice_for("h200", dtype, side=16384, triton=(3, 8)).method == "moduli"
+    # Its estimate is a little better there, but corrections would make it the slower.
+    assert choice_for("h200", dtype, side=16384, triton=(3, 8)).kernel == "matmul"
 
 
 def test_with_no_float64_dot_the_native_product_is_blocked():
@@ -110,3 +119,26 @@ def test_float32_takes_planes_where_the_rates_say_so():
 @pytest.mark.parametrize("dtype", ["bool", "int8", "uint8", "int32"])
 def test_integers_take_tensor_cores(dtype):
     assert choice_for("h200", dtype, runs=1).kernel == choice_for("a100", dtype, 2048).kernel == "int8"
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_wide_integers_that_run_once_take_them_too(dtype):
+    assert choice_for("rtx4090", dtype, 2048, runs=1).kernel == "int8"
+
+
+def test_a_plan_shows_the_time_of_the_kernel_that_runs():
+    gpu = DESCRIBED[parse_gpu("rtx4090")]
+    (step,) = steps_of("ij,jk->ik", [(8192, 8192)] * 2, "float64")
+    ample, tight, none = (
+        estimate(step, default_choice(step, gpu, DEFAULT_KERNELS, scratch, 1), gpu)[0]
+        for scratch in (step.scratch_limit, 200 << 20, 0)
+    )
+    assert 1.2 * ample < tight < 0.5 * none and none > 0.85  # the least, by the data sheet
+
+
+@pytest.mark.parametrize("limit", [1540, 1620, 1900, 2000])
+def test_a_product_that_barely_fits_is_sliced_to_leave_scratch(limit):
+    options, gpu = Options(memory_limit=limit << 20), DESCRIBED[parse_gpu("rtx4090")]
+    plan = plan_einsum(network("ij,jk->ik", [(8192, 8192)] * 2, "float64"), options)
+    (step,) = describe(plan, gpu, options)["steps"]
+    assert step["kernel"] == "int8" and step["runs"] * step["estimated_seconds"] < 0.15

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ...planner.dtypes import HALF_TYPES, accumulator, double, real
 from ...planner.options import KernelOptions
 from ...planner.steps.contraction import Contraction, Strided
-from ...planner.target import INT8_MARGIN
+from ...planner.target import int8_margin
 from ..builder import LaunchBuilder
 from ..choice import Choice
 from ..families import family_of
@@ -51,7 +51,7 @@ def _samples(dtype: str, gpu: Gpu, options: KernelOptions) -> Iterator[tuple[Con
 def _on_int8(compute: str, gpu: Gpu) -> Iterator[tuple[Contraction, Choice]]:
     """Yield the samples of the `int8` kernels, unless they lose on this GPU even for a huge product."""
     huge = _product(1 << 20, compute, compute)
-    if INT8_MARGIN * gpu.target.int8_seconds(huge) < gpu.target.native_seconds(huge):
+    if int8_margin(huge) * gpu.target.int8_seconds(huge) < gpu.target.native_seconds(huge):
         method, held = ("moduli", len(MODULI)) if compute == "float64" else ("digits", 0)
         for tile in int8_tiles(gpu):
             # With an odd side, no operand is read in place.

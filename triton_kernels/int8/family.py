@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ...planner.dtypes import is_complex
 from ...planner.rounding import ceil_div, round_up
 from ...planner.steps.contraction import Contraction
-from ...planner.target import INT8_MARGIN
+from ...planner.target import Costs, int8_margin
 from ...planner.text import show_bytes
 from ..base.arguments import MOST_MODES
 from ..builder import LaunchBuilder
@@ -23,10 +23,11 @@ from .moduli import ModuliLaunches
 # None of these is measured. The first tile is the prototype's for half types, with as many bytes in a step.
 _TILES = Tile(128, 256, 128, 8, 3), Tile(128, 128, 128, 8, 3)
 _NARROW_SLOWDOWN = 1.15  # of the second tile, as among the half types' rates
-_HELD_MODULI = (16, 8, 4)  # fewer take less scratch, but the operands are read again for each round
+_HELD_MODULI = (16, 8, 4)  # fewer take less scratch, but the operands are read again for each group
 _CHUNK_COUNTS = (1, 2, 4, 16, 64, 256)  # that are tried until the scratch suffices
 _LEAST_STEPS_IN_SPLIT = 4  # so that its pipeline fills
 _FLOAT64_BYTES = 8
+_LAUNCHES_IN_GROUP = 9  # of moduli: two conversions and a product, and twice as many for the corrections
 
 
 def tiles_for(gpu: Gpu) -> list[Tile]:
@@ -34,6 +35,10 @@ def tiles_for(gpu: Gpu) -> list[Tile]:
 
 
 def choices(context: LoweringContext) -> list[KernelVerdict]:
+    return choices_against(context.gpu.target.native_seconds(context.contraction), context)
+
+
+def choices_against(native_seconds: float, context: LoweringContext) -> list[KernelVerdict]:
     """Return the fastest choice that fits the scratch, or for tuning all that do."""
     step, target = context.contraction, context.gpu.target
     if isinstance(reason := product_or_reason(step), str):
@@ -42,8 +47,9 @@ def choices(context: LoweringContext) -> list[KernelVerdict]:
         return [Excluded("int8", UNFOLDS)]
     if len(step.extents) > MOST_MODES:
         return [Excluded("int8", f"takes at most {MOST_MODES} modes that cannot be merged")]
-    allowed = target.native_seconds(step) / INT8_MARGIN
-    slower = Excluded("int8", f"is not estimated to be {INT8_MARGIN} times as fast as the native product")
+    margin = int8_margin(step)
+    allowed = native_seconds / margin
+    slower = Excluded("int8", f"is not estimated to be {margin} times as fast as the native product")
     if not context.tuning and target.int8_seconds(step) >= allowed:
         return [slower]
     timed = by_time(_fitting(context))
@@ -72,7 +78,8 @@ def _fitting(context: LoweringContext) -> Iterator[Timed]:
             builder = LaunchBuilder(step)
             lower(builder, step, choice, gpu)
             if sum(builder.launch_list().scratch) <= context.scratch:
-                yield Timed(len(chunks) * _seconds(step, choice, gpu), choice._replace(chunks=count))
+                choice = choice._replace(chunks=count)
+                yield Timed(sum(costs(whole, choice, gpu)), choice)
                 left = [x for x in left if x > held]  # fewer would only be slower
                 break
         if not left:
@@ -86,19 +93,25 @@ def _padded(tile: Tile, batch: int, m: int, n: int, gpu: Gpu) -> float:
     return round_up(tiles, gpu.multiprocessors) * tile.m * tile.n * slowdown
 
 
-def _seconds(step: Contraction, choice: Choice, gpu: Gpu) -> float:
-    """Add to the planner's estimate what it does not know: the rounds, and tensors that lie batch first."""
-    target = gpu.target
-    more_rounds = len(MODULI) // choice.held_moduli - 1 if choice.held_moduli else 0
-    moved = more_rounds * sum(map(step.bytes_of, step.operands[:2]))
+def costs(whole: Contraction, choice: Choice, gpu: Gpu) -> Costs:
+    """Return the parts of a choice's time, which add up.
+
+    To the planner's estimate they add the chunks, the groups of moduli, and tensors that lie batch first.
+    """
+    chunks = square_chunks(whole, choice.chunks)
+    step, target = chunks[0].contraction, gpu.target
+    more_groups = len(MODULI) // choice.held_moduli - 1 if choice.held_moduli else 0
+    moved = more_groups * sum(map(step.bytes_of, step.operands[:2]))
     for tensor in (*step.operands[:2], step.output):
         modes = [mode for mode, stride in enumerate(tensor.strides) if stride and step.extents[mode] > 1]
         if min(modes, key=lambda mode: abs(tensor.strides[mode]), default=None) in step.groups.batch:
-            passes = 1 if tensor is step.output or not choice.held_moduli else 3 + more_rounds
+            passes = 1 if tensor is step.output or not choice.held_moduli else 3 + more_groups
             number_bytes = _FLOAT64_BYTES * (1 + is_complex(tensor.dtype)) if choice.held_moduli else 0
             moved += passes * step.size(modes) * (SECTOR_BYTES - number_bytes)
-    launches = 9 * more_rounds  # two conversions and a product, and twice as many for the corrections
-    return target.int8_seconds(step) + target.memory_seconds(moved) + launches * target.launch_seconds
+    arithmetic, memory, launch = target.int8_costs(step)
+    memory += target.memory_seconds(moved)
+    launch += _LAUNCHES_IN_GROUP * more_groups * target.launch_seconds
+    return Costs(len(chunks) * arithmetic, len(chunks) * memory, len(chunks) * launch)
 
 
 def _product_of(step: Contraction) -> MatrixProduct:

@@ -47,9 +47,10 @@ def test_another_order_meets_a_limit_that_the_cheapest_misses():
     extents = [24, 12, 32, 32, 24, 8, 16, 8, 12, 32, 32, 12, 12, 8, 16, 24, 32, 24, 16, 12, 16, 24]
     extent = dict(zip(sorted(set(terms) - {","}), extents))
     bound, limit = network(f"{terms}->", [[extent[x] for x in term] for term in terms.split(",")]), 1 << 18
+    cheapest = plan_einsum(bound, Options(effort="low")).path
     with pytest.raises(TooLarge):
-        plan_einsum(bound, Options(memory_limit=limit, path=tuple(plan_einsum(bound, Options()).path)))
-    assert plan_einsum(bound, Options(memory_limit=limit)).peak_bytes <= limit
+        plan_einsum(bound, Options(memory_limit=limit, path=tuple(cheapest)))
+    assert plan_einsum(bound, Options(effort="low", memory_limit=limit)).peak_bytes <= limit
 
 
 @pytest.mark.parametrize("seed", range(8))
