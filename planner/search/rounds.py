@@ -149,6 +149,7 @@ _MULTIPLY_ADDS_PER_SECOND = 1e11
 _LIKELY_RUNS = 1000  # of a plan that Python remembers
 _PROBING_SWEEPS, _CLEARLY_BETTER = 10, 0.95  # so many sweeps must bring the multiply-adds down to this share
 _FEWEST_SWEEPS = 100  # of a round. Making its greedy trees takes as long
+_LIKE_PEAK = 1.25  # a tree that holds more than this many times the least memory is not the smallest
 _TRIES = 2  # initial trees of one kind, of which a trial takes the best
 _TRIAL_DIVISOR = 6  # a trial has a sixth of a round's sweeps
 _NEGLIGIBLE_SHARE = 0.01  # if absorbing costs less than this share of a path, its own order does not matter
@@ -162,8 +163,16 @@ def search_in_rounds(problem: Problem, effort: str, seed: int) -> Tree:
     if problem.minimize == "size":
         # The largest size changes at few moves, which misleads annealing. So other trees compete.
         by_flops = Tree(problem, _searched(problem.minimizing("flops"), effort, Random(seed)).pairs)
-        best = min(best, by_flops, *sweeps_across(problem), key=Tree.score)
+        best = _leanest([best, by_flops, *sweeps_across(problem)])
     return depth_first(best)
+
+
+def _leanest(trees: list[Tree]) -> Tree:
+    """Return the best tree by its score, but not one that holds many of its largest tensors at once."""
+    least = min(x.score().objective for x in trees)
+    peaks = [(_lean_order(x)[1], x) for x in trees if x.score().objective == least]
+    allowed = _LIKE_PEAK * min(peak for peak, _ in peaks)
+    return min((x for peak, x in peaks if peak <= allowed), key=Tree.score)
 
 
 def _searched(problem: Problem, effort: str, rng: Random) -> Tree:
@@ -257,6 +266,11 @@ class _PathSearch(NamedTuple):
 
 def depth_first(tree: Tree) -> Tree:
     """Return the same tree with the children of each node ordered to minimise peak memory."""
+    return Tree.from_children(tree.problem, _lean_order(tree)[0])
+
+
+def _lean_order(tree: Tree) -> tuple[list[tuple[int, int]], float]:
+    """Return each node's children in the order that holds the fewest elements at once, and that number."""
     # For each node, in elements: its result, and the peak of live memory while it is computed.
     # Operands are live under any order, so they count as 0.
     held = [0.0] * tree.leaf_count + [tree.problem.size(tree.legs[node]) for node in tree.internal_nodes]
@@ -269,4 +283,4 @@ def depth_first(tree: Tree) -> Tree:
         last_step = held[first] + held[second] + held[node]
         peak.append(max(peak[first], making_second, last_step))
         children.append((first, second))
-    return Tree.from_children(tree.problem, children)
+    return children, peak[-1]

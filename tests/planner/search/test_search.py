@@ -124,7 +124,7 @@ def lattice(rows, columns):
     ]
 
 
-@pytest.mark.parametrize("sides", [(16, 16), (20, 13), (22, 9)])
+@pytest.mark.parametrize("sides", [(21, 21), (20, 13), (22, 9)])
 def test_the_least_size_of_a_lattice_is_that_of_a_sweep(sides):
     terms = lattice(*sides)
     by_rows = ((0, 1), *((0, last) for last in range(len(terms) - 2, 0, -1)))
