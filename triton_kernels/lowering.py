@@ -31,7 +31,7 @@ COMPILE_SECONDS = 1.0  # for a step's kernels, side by side. One takes about thi
 _QUEUING_SECONDS = 8e-6
 # A block writes a byte at least, so a step that fills more grids than this writes over 2 TiB and fits no GPU.
 # `einsum plan` still describes such a step, and must not spend minutes on its chunks.
-_MOST_GRIDS = 1024
+_MOST_GRIDS, _MOST_BYTES = 1024, 2 << 40
 
 
 def default_choice(
@@ -165,7 +165,8 @@ def launches_for(contraction: Contraction, choice: Choice, gpu: Gpu) -> LaunchLi
     family_of(choice).lower(builder, contraction, choice, gpu)
     whole = builder.launch_list()
     grids = ceil_div(max((launch.grid[0] for launch in whole.launches), default=0), MOST_BLOCKS)
-    if 1 < grids <= _MOST_GRIDS and contraction.size(contraction.kept) > 1:
+    fits_some_gpu = grids <= _MOST_GRIDS and contraction.traffic <= _MOST_BYTES
+    if grids > 1 and fits_some_gpu and contraction.size(contraction.kept) > 1:
         return _in_chunks(output_chunks(contraction, grids), choice, gpu)
     return whole
 
@@ -185,4 +186,6 @@ def _on_transposed_image(contraction: Contraction, choice: Choice, gpu: Gpu) -> 
 
 
 def _in_chunks(chunks: list[StepChunk], choice: Choice, gpu: Gpu) -> LaunchList:
-    return concatenated(chunks, [launches_for(x.contraction, choice._replace(chunks=1), gpu) for x in chunks])
+    once = choice._replace(chunks=1)
+    known = {x: launches_for(x, once, gpu) for x in {chunk.contraction for chunk in chunks}}  # most are alike
+    return concatenated(chunks, [known[x.contraction] for x in chunks])
