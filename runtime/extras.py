@@ -10,4 +10,5 @@ def optional(module: str, extra: str) -> ModuleType:
     try:
         return import_module(module)
     except ImportError as error:
-        raise EinsumError(f"this needs {module}: install triton-einsum with its extra `{extra}`") from error
+        library = module.partition(".")[0]
+        raise EinsumError(f"this needs {library}: install triton-einsum with its extra `{extra}`") from error

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ..planner.errors import EinsumError
+from ..planner.text import shorten
 
 
 @contextmanager
@@ -14,6 +15,21 @@ def reading(path: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise EinsumError(f"cannot read {path}: {error.strerror}") from error
+
+
+@contextmanager
+def parsing(path: str, what: str) -> Iterator[None]:
+    """Report a library's failure to parse a file as one line. Damage may make it raise anything."""
+    try:
+        yield
+    except (EinsumError, MemoryError):
+        raise
+    except Exception as error:
+        cause = getattr(error, "strerror", None) or str(error).partition("\n")[0] or type(error).__name__
+        raise EinsumError(
+            f"{path} is a truncated, damaged or unsupported {what} ({shorten(cause, 100)}); "
+            "copy or save it again"
+        ) from None
 
 
 def read_text(path: str, most: int = -1) -> str:

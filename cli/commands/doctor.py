@@ -21,7 +21,19 @@ from ...triton_kernels.gpu import Gpu
 from ..errors import FAILED
 from ..options import TableCommand
 
-_PACKAGES = ("numpy", "triton", "torch", "cuda-bindings", "distributed", "h5py", "safetensors", "matplotlib")
+_PACKAGES = (
+    "numpy",
+    "triton",
+    "torch",
+    "cuda-bindings",
+    "distributed",
+    "h5py",
+    "safetensors",
+    "matplotlib",
+    "netCDF4",
+    "zarr",
+    "scipy",
+)
 _LARGEST_ERROR = 1e30  # from here on it counts as not finite, since JSON has no inf or NaN
 # Why a job takes each launcher.
 _REASONS = {

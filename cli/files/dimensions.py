@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import product
 
 from ...planner.errors import EinsumError
-from ...runtime.arrays.formats.containers import module_of
+from ...runtime.arrays.formats.containers import WITH_DIMENSIONS, module_of
 from ...runtime.arrays.metadata import Dimension, Metadata
 from .indices import picks_in
 from .origins import FileMember, Origin
@@ -14,8 +14,8 @@ AxisDimensions = tuple[tuple[Dimension, ...], ...]
 
 
 def metadata_of(origin: Origin) -> Metadata:
-    """Return what an input's files say about it. Only HDF5 and netCDF say anything."""
-    if not origin.members or any(x.kind != "hdf5" for x in origin.members):
+    """Return what an input's files say about it. Only HDF5, netCDF and Zarr say anything."""
+    if not origin.members or any(x.kind not in WITH_DIMENSIONS for x in origin.members):
         return Metadata()
     described = [_of_member(x) for x in origin.members]
     axes, shape = described[0].dimensions, origin.members[0].operand.shape
@@ -31,9 +31,7 @@ def metadata_of(origin: Origin) -> Metadata:
 
 
 def _of_member(member: FileMember) -> Metadata:
-    metadata: Metadata = module_of("hdf5_metadata").metadata_of(
-        member.path, member.name, member.operand.shape
-    )
+    metadata: Metadata = module_of(member.kind).metadata_of(member.path, member.name, member.operand.shape)
     return metadata
 
 
@@ -46,7 +44,7 @@ def _shared(layers: Sequence[tuple[Dimension, ...]]) -> tuple[Dimension, ...]:
 
 
 def require_aligned(members: Sequence[FileMember], pattern: str) -> None:
-    """Raise an error if HDF5 members to be stacked differ in their dimensions, coordinates or units."""
+    """Raise an error if members to be stacked differ in their dimensions, coordinates or units."""
 
     def error(difference: str) -> EinsumError:
         return EinsumError(f"cannot stack {pattern}: {difference}; align the files first")
@@ -72,9 +70,7 @@ def require_aligned(members: Sequence[FileMember], pattern: str) -> None:
                     other, there = first_with_coordinates.setdefault(axis, (own, here))
                     if not (own.has_coordinates_of(other) or _continues(own, other)):
                         raise error(f"the coordinates of {own.name} differ between {there} and {here}")
-        for name, digest in (
-            module_of("hdf5_metadata").auxiliary_coordinates(member.path, member.name).items()
-        ):
+        for name, digest in module_of(member.kind).auxiliary_coordinates(member.path, member.name).items():
             expected, there = grids.setdefault(name, (digest, here))
             if digest != expected:
                 raise error(f"the coordinates {name} differ between {there} and {here}")

@@ -11,8 +11,23 @@ from typing import IO, TYPE_CHECKING
 from ...planner.errors import EinsumError
 from ...runtime.arrays.blocks import Source, files_of
 from ...runtime.arrays.dtypes import NotAnArray
-from ...runtime.arrays.formats.containers import FOREIGN, kind_by_start, kind_of, module_of
-from ...runtime.arrays.formats.npy import MAGIC, MAGIC_BYTES, read_exactly, read_header, read_stream
+from ...runtime.arrays.formats.containers import (
+    FORMATS,
+    HEAD_BYTES,
+    WITH_DIMENSIONS,
+    WITH_PATHS,
+    container_at,
+    kind_by_start,
+    module_of,
+)
+from ...runtime.arrays.formats.npy import (
+    MAGIC,
+    MAGIC_BYTES,
+    read_exactly,
+    read_header,
+    read_stream,
+    starts_npy,
+)
 from ...runtime.arrays.workspace import Workspace
 from ...runtime.reading import reading
 from ..display.progress import note
@@ -35,12 +50,13 @@ def _shown(text: str) -> str:
 
 
 def is_pipe(path: str) -> bool:
-    """Return whether a path is standard input, or exists and is not a regular file."""
-    return path == STANDARD or (os.path.exists(path) and not os.path.isfile(path))
+    """Return whether a path is standard input, or exists and is neither a regular file nor a folder."""
+    return path == STANDARD or (os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path)))
 
 
-def _unreadable(name: str, kind: str) -> EinsumError:
-    return EinsumError(f"{name} is {kind}, which cannot be read; {FOREIGN[kind].advice}")
+def _require_readable(name: str, kind: str | None) -> None:
+    if kind and FORMATS[kind].advice:
+        raise EinsumError(f"{name} is {FORMATS[kind].title}, which cannot be read; {FORMATS[kind].advice}")
 
 
 class Inputs(ExitStack):
@@ -51,7 +67,8 @@ class Inputs(ExitStack):
             first, second = inputs.open("-"), inputs.open("-")  # a pipe's arrays, in turn
 
     If the block raises no error, it then prints its warnings, such as about data that was not read.
-    Below, `kind` is a container's format, or None for a .npy array. `shown` is the input's name in messages.
+    Below, `kind` is a container's format, or None for a .npy array or a table.
+    `shown` is the input's name in messages.
     """
 
     def __init__(self, workspace: Workspace, headers_only: bool = False, in_files: bool = False) -> None:
@@ -117,6 +134,8 @@ class Inputs(ExitStack):
 
         names = matches(pattern)
         is_pattern = "*" in pattern or "?" in pattern  # brackets alone may have been meant as a name
+        if not names and "://" in pattern:
+            raise EinsumError(f"cannot read {pattern}: only local files and folders are read; download it")
         if not names:
             raise EinsumError(f"cannot read {pattern}: {'no file matches' if is_pattern else 'no such file'}")
         layers, warnings = [], []
@@ -134,7 +153,7 @@ class Inputs(ExitStack):
         if warnings:  # the first stands for the others
             self._warnings[pattern] = warnings[0]
         stack = Stack(layers, pattern)
-        if len(datasets := [x for x in members if x.kind == "hdf5"]) > 1:
+        if len(datasets := [x for x in members if x.kind in WITH_DIMENSIONS]) > 1:
             from .dimensions import require_aligned
 
             require_aligned(datasets, pattern)
@@ -153,11 +172,11 @@ class Inputs(ExitStack):
 
     def all_members(self, text: str) -> list[str]:
         """Return FILE:MEMBER for each array of a container (an .npz's in saved order), or else []."""
-        kind = self._kind(text, text) if os.path.isfile(text) else None
+        kind = self._kind(text, text) if os.path.exists(text) and not is_pipe(text) else None
         return [f"{text}:{member}" for member in self._names(text, kind)] if kind else []
 
     def members(self, path: str) -> list[str] | None:
-        """Return the names in a container, which may be a pipe, or None for a .npy array."""
+        """Return the names in a container, which may be a pipe, or None for a single array."""
         kind = self._kind(path, _shown(path))
         return self._names(path, kind) if kind else None
 
@@ -175,7 +194,7 @@ class Inputs(ExitStack):
     def _rest_of_pipe(self, path: str) -> Iterator[Source]:
         while magic := read_exactly(self._streams[path], MAGIC_BYTES):
             # An array that is cut off within its magic still counts as one, and `open` refuses it.
-            if not MAGIC.startswith(magic[: len(MAGIC)]):
+            if not starts_npy(magic):
                 self._warnings[path] = f"{_shown(path)} goes on with data that is no .npy array"
                 return
             self._magic[path] = magic
@@ -208,10 +227,8 @@ class Inputs(ExitStack):
             self.reads.record("/dev/stdin" if path == STANDARD else path)  # which may come from a file
         if is_pipe(path):
             return self._kind_of_pipe(path, shown)
-        with _file(path) as file:
-            kind = kind_of(file, path)
-        if kind in FOREIGN:
-            raise _unreadable(path, kind)
+        kind = container_at(path)
+        _require_readable(path, kind)
         if kind == "npz":
             self._archives[path] = module_of(kind).archive_at(path, path)
         return kind
@@ -222,15 +239,19 @@ class Inputs(ExitStack):
             self.push(partial(self._look_for_more, path))
         stream = self._streams[path]
         if stream.isatty():
-            raise EinsumError(f"{shown} is a terminal; pipe a .npy array into it, or name a file")
+            raise EinsumError(f"{shown} is a terminal; pipe a .npy array or a table into it, or name a file")
         if path not in self._magic:
             self._magic[path] = read_exactly(stream, MAGIC_BYTES)
-        if self._magic[path].startswith(MAGIC):
+        if starts_npy(self._magic[path]):
             return None
-        start = self._magic[path] + read_exactly(stream, 1)  # safetensors shows in its ninth byte
+        # Nothing follows any other format in a pipe, so more of it may be taken.
+        start = self._magic[path] = self._magic[path] + read_exactly(stream, HEAD_BYTES)
         kind = kind_by_start(start)
+        _require_readable(shown, kind)
         if kind and kind != "npz":
-            raise EinsumError(f"{shown} holds {kind} data, which cannot come from a pipe; name the file")
+            raise EinsumError(
+                f"{shown} holds {FORMATS[kind].title}, which cannot come from a pipe; name the file"
+            )
         if kind == "npz":  # a zip file's directory is at its end, so all of it must be at hand
             copy = self._workspace.path()
             with open(copy, "wb") as file:
@@ -240,21 +261,35 @@ class Inputs(ExitStack):
         return kind
 
     def _single(self, name: Name, shown: str) -> Source:
-        """Open a .npy array. Each mention of a pipe takes its next array."""
+        """Open a .npy array or a table. Each mention of a pipe takes its next array."""
         if name.path in self._streams:
-            stream = self._streams[name.path]
-            header = read_header(stream, self._magic.pop(name.path), shown)
-            array: Source = read_stream(stream, header, self._workspace)
+            stream, start = self._streams[name.path], self._magic.pop(name.path)
+            if starts_npy(start):
+                array: Source = read_stream(stream, read_header(stream, start, shown), self._workspace)
+            else:
+                array = self._table(stream, start, name.path, shown)
         else:
             array = self._first_in_file(name.path, shown)
         if name.member is not None:
             raise EinsumError(f"{name.path} is a single array, and has no member {name.member!r}")
         return array
 
+    def _table(self, stream: IO[bytes], start: bytes, path: str, shown: str) -> Source:
+        """Read the rest of a stream as a table. `start` is what has been taken from it."""
+        from ...runtime.arrays.formats.table import read
+
+        table, warning = read(stream, start, shown, self._workspace, self._in_files)
+        if warning:
+            self._warnings[path] = warning
+        return table
+
     def _first_in_file(self, path: str, shown: str) -> Source:
         with _file(path) as file:
             status = os.fstat(file.fileno())
-            header = read_header(file, file.read(MAGIC_BYTES), shown)
+            start = file.read(MAGIC_BYTES)
+            if not starts_npy(start):
+                return self._table(file, start, path, shown)
+            header = read_header(file, start, shown)
             header.require(status.st_size - file.tell())
             array = header.in_file(os.path.abspath(path), file.tell(), status)
             another_follows = os.pread(file.fileno(), len(MAGIC), file.tell() + header.data_bytes) == MAGIC
@@ -283,15 +318,17 @@ class Inputs(ExitStack):
 
     def _member(self, path: str, kind: str, member: str, shown: str) -> Source | None:
         """Open a member, or return None if the file has no such member."""
-        if kind == "hdf5" and not member:  # the other formats allow an empty name
+        if kind in WITH_PATHS and not member:  # the other formats allow an empty name
             return None
         if kind != "npz":
             found: LibraryArray | None = module_of(kind).open_member(path, member, shown)
             if found and found.warning:
                 self._warnings[f"{path}:{member}"] = found.warning
             if found:
-                own_kind = "safetensors" if kind == "shards" else kind
-                own = FileMember(found.path, own_kind, member, found.operand, found.stored_dtype)
+                own_path, own_kind = (
+                    (found.path, "safetensors") if kind == "shards" else (os.path.abspath(path), kind)
+                )
+                own = FileMember(own_path, own_kind, member, found.operand, found.stored_dtype)
                 self._origins[found.identity] = Origin((own,))
             return found
         archive = self._archives[path]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ...planner.errors import EinsumError
 from ...planner.text import shorten
-from ...runtime.arrays.formats.containers import container_at
+from ...runtime.arrays.formats.containers import WITH_PATHS, container_at
 from .inputs import Inputs
 from .names import PLACEHOLDER, STANDARD, is_glob, longer_members, resolve, show_members
 from .ordering import natural_order
@@ -28,7 +28,7 @@ def keys_of(texts: Sequence[str], inputs: Inputs) -> list[str] | None:
 
 
 def _matching(path: str, pattern: str, members: Sequence[str]) -> list[str]:
-    if container_at(path) == "hdf5":  # whose first slash is optional
+    if container_at(path) in WITH_PATHS:  # whose first slash is optional
         pattern, members = pattern.lstrip("/"), [x.lstrip("/") for x in members]
     first, *others = map(re.escape, pattern.split(PLACEHOLDER))
     expression = re.compile(f"{first}(?P<k>.+){'(?P=k)'.join(others)}", re.DOTALL)

@@ -136,13 +136,14 @@ def is_glob(text: str) -> bool:
 
 
 def matches(text: str) -> list[Name]:
-    """Return a glob's files in order, with their member and block, for the first parse that matches."""
+    """Return a glob's matches in order, with their member and block, for the first parse that has any."""
     from glob import glob
 
+    from ...runtime.arrays.formats.containers import container_at
     from .ordering import ordered
 
     for name in readings(text):
         found = glob(name.path, recursive=True) if is_glob(name.path) else []
-        if paths := {path for path in found if not os.path.isdir(path)}:
+        if paths := {path for path in found if not os.path.isdir(path) or container_at(path)}:
             return [name._replace(path=path) for path in ordered(paths)]
     return []

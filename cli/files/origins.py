@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ...planner.ir.network import Operand
 from ...runtime.arrays.file_array import file_identity, identity_at
+from ...runtime.arrays.formats.containers import WITH_PATHS, path_parts
 
 if TYPE_CHECKING:
     from .targets import OutputTarget
@@ -33,7 +34,7 @@ class FileMember(NamedTuple):
         return os.path.exists(target.path) and os.path.samefile(self.path, target.path)
 
     def _parts(self, name: str) -> list[str]:
-        return [x for x in name.split("/") if x not in ("", ".")] if self.kind == "hdf5" else [name]
+        return path_parts(name) if self.kind in WITH_PATHS else [name]
 
 
 class Origin(NamedTuple):

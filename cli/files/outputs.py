@@ -15,7 +15,7 @@ from ...planner.ir.network import Operand
 from ...planner.memory.stage import Box
 from ...runtime.arrays.blocks import Bytes, Sink, copy
 from ...runtime.arrays.file_array import FileArray, identity_at, npy_header
-from ...runtime.arrays.formats.containers import module_of
+from ...runtime.arrays.formats.containers import WITH_DIMENSIONS, module_of
 from ...runtime.arrays.metadata import Metadata
 from ...runtime.arrays.workspace import Workspace
 from ...runtime.folders import (
@@ -173,7 +173,7 @@ class Destination:
         if is_complex(result_dtype) and not is_complex(dtype):
             raise EinsumError(f"{self.name} holds {dtype}, and its update is complex; give --out-dtype")
         module.check_target(self.path, self.target.member, dtype)
-        if self.target.kind == "hdf5" and not self.target.block:
+        if self.target.kind in WITH_DIMENSIONS and not self.target.block:
             module.check_metadata(self.path, self.target.member, dtype, self.metadata)
         require_unscaled_target(self.target)
 

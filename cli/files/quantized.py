@@ -13,7 +13,7 @@ from ...planner.dtypes import is_integral, itemsize
 from ...planner.errors import EinsumError
 from ...runtime.arrays.dtypes import NotAnArray
 from ...runtime.arrays.file_array import identity_at
-from ...runtime.arrays.formats.containers import module_of
+from ...runtime.arrays.formats.containers import WITH_PATHS, module_of
 from .inputs import probing
 from .names import Name
 from .origins import Origin
@@ -63,7 +63,7 @@ def require_unscaled_addend(origin: Origin, applied: Collection[str] = ()) -> No
 
 def scale_of(path: str, kind: str, member: str) -> str | None:
     """Return the name of a member's scale, among its attributes, in its file or in another shard, or None."""
-    name = member.lstrip("/") if kind == "hdf5" else member
+    name = member.lstrip("/") if kind in WITH_PATHS else member
     own = _names(path, kind, identity_at(path))
     if name not in own:
         return None

@@ -12,7 +12,14 @@ from itertools import chain
 from typing import NamedTuple
 
 from ...planner.errors import EinsumError
-from ...runtime.arrays.formats.containers import FOREIGN, SUFFIXES, container_at, module_of
+from ...runtime.arrays.formats.containers import (
+    FORMATS,
+    SUFFIXES,
+    WITH_PATHS,
+    container_at,
+    module_of,
+    path_parts,
+)
 from ...runtime.arrays.formats.npy import holds_several, is_npy
 from .names import STANDARD, readings
 
@@ -63,7 +70,7 @@ def text_format_for(path: str, wanted: str | None) -> str | None:
     if suffix in _OTHERS:
         raise EinsumError(
             f"cannot write {path}: .{suffix} files are not written; name a .npy, .csv, .tsv, .txt or .json "
-            "file, or a member of an .npz, .h5 or .safetensors file"
+            "file, or a member of an .npz, .h5, .nc, .zarr or .safetensors file"
         )
     if suffix not in _TEXT:
         return None if suffix == "npy" else wanted
@@ -86,11 +93,9 @@ _MEMBER = re.compile(rf"(.+?({'|'.join(map(re.escape, SUFFIXES))}))(?::(.*))?", 
 
 # Files that hold named arrays, but that only their own programs can create.
 _NOT_CREATED = {
-    **dict.fromkeys(("nc", "nc4", "cdf"), "netCDF"),
     **dict.fromkeys(("pt", "pth"), "torch"),
     "mat": "MATLAB",
     "gguf": "GGUF",
-    "zarr": "Zarr",
 }
 # The three parts of `_MEMBER`, for any suffix: out.mat:x.
 _LIKE_A_MEMBER = re.compile(r"(.*\.([a-z]\w*)):(.*)", re.IGNORECASE | re.DOTALL)
@@ -136,6 +141,11 @@ def array_target(name: str) -> OutputTarget:
 
 def _target_by_content(name: str) -> OutputTarget | None:
     for path, member, block in readings(name):
+        if block is None and os.path.isdir(path) and (kind := container_at(path)):
+            raise EinsumError(
+                f"{path} is {FORMATS[kind].title}, which is neither added to nor replaced; "
+                "delete it, or name another output"
+            )
         if block is None and name != STANDARD and not is_stream(path) and os.path.isfile(path):
             if kind := container_at(path):
                 return _member_target(path, kind, member)
@@ -154,6 +164,8 @@ def _target_by_suffix(name: str) -> OutputTarget | None:
         raise EinsumError(
             f"{path} is a single .npy array, which can take no member; delete it, or name another output"
         )
+    if kind == "zarr" and member is None:  # a store can be one array, at its root
+        member = "/"
     if member or kind == "shards":
         return _member_target(path, kind, member)
     raise EinsumError(f"name the array to write in {path}, as in {path}:result")
@@ -171,12 +183,16 @@ def _check_creatable(name: str) -> None:
             f"write HDF5 instead, as in {os.path.splitext(path)[0]}.h5:{member or 'result'}"
         )
     if names_format(suffix.lower()):
-        raise EinsumError(f"cannot write {name}: only .npz, .h5 and .safetensors files start with members")
+        raise EinsumError(
+            f"cannot write {name}: only .npz, .h5, .nc, .zarr and .safetensors start with members"
+        )
 
 
 def _member_target(path: str, kind: str, member: str | None) -> OutputTarget:
-    if kind in FOREIGN:
-        raise EinsumError(f"{path} is {kind}, which is neither added to nor replaced; name another output")
+    if not FORMATS[kind].suffixes:
+        raise EinsumError(
+            f"{path} is {FORMATS[kind].title}, which is neither added to nor replaced; name another output"
+        )
     if kind == "shards":
         raise EinsumError(
             f"cannot write through {path}, a checkpoint's index; name a shard or another file, "
@@ -193,7 +209,9 @@ def misleading_name(path: str) -> str | None:
     if ".npy[" in name and name.endswith("]"):
         return f"{path} is the whole name of a new file, since a block has integers and slices"
     if suffix_of(name) != "npy" and _LIKE_A_MEMBER.fullmatch(name):
-        return f"{path} is the whole name of a .npy file; only .npz, .h5 and .safetensors start with members"
+        return (
+            f"{path} is the whole name of a .npy file; only suffixes such as .npz and .h5 start with members"
+        )
     return None
 
 
@@ -302,10 +320,10 @@ def check_apart(targets: Iterable[OutputTarget]) -> None:
 
 def _routes(target: OutputTarget) -> list[Route]:
     file = _file_key(target.path)
-    if target.kind != "hdf5":
+    if target.kind not in WITH_PATHS:
         return [(file, target.member) if target.kind else (file,)]
-    as_typed = (file, *(part for part in target.member.split("/") if part not in ("", ".")))
-    if not os.path.exists(target.path):
+    as_typed = (file, *path_parts(target.member))
+    if target.kind != "hdf5" or not os.path.exists(target.path):
         return [as_typed]
     return [as_typed, (file, *module_of("hdf5").route_to(target.path, target.member))]  # by any link
 

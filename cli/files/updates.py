@@ -141,7 +141,6 @@ def rewrite(changes: Sequence[tuple[OutputTarget, FileArray]], new: str, workspa
     path, kind = changes[0][0].path, changes[0][0].kind
     members = {target.member: array for target, array in changes if not target.block}
     parts = [(target, array) for target, array in changes if target.block]
-    old = path if os.path.exists(path) else None
     with Inputs(workspace, in_files=True) as inputs:
         if not kind:
             shutil.copyfile(path, new)
@@ -150,7 +149,7 @@ def rewrite(changes: Sequence[tuple[OutputTarget, FileArray]], new: str, workspa
             for target, array in parts:
                 _write_block(stored, target, array)
         elif kind == "hdf5":  # in place, which keeps a dataset's attributes, chunks and filters
-            module_of(kind).write(old, new, members)
+            module_of(kind).write(path, new, members)
             for target, array in parts:
                 module_of(kind).write_block(new, target.member, block_of(target).placed(array))
         else:
@@ -162,7 +161,7 @@ def rewrite(changes: Sequence[tuple[OutputTarget, FileArray]], new: str, workspa
                     )
                     copy(source, members[target.member])
                 _write_block(members[target.member], target, array)
-            module_of(kind).write(old, new, members)
+            module_of(kind).write(path, new, members)
         inputs.drop_warnings()
 
 

@@ -10,7 +10,7 @@ from ...planner.dtypes import is_integral
 from ...planner.text import plural, printable, show_shape
 from ...runtime.arrays.blocks import Array, Source
 from ...runtime.arrays.dtypes import limits
-from ...runtime.arrays.formats.containers import container_at
+from ...runtime.arrays.formats.containers import WITH_PATHS, container_at
 from ...runtime.measure.reference.comparison import Comparison, compare
 from ..display.summary import summarize
 from ..files.inputs import Inputs
@@ -94,8 +94,8 @@ def diff(first: str, second: str, inputs: Inputs, rtol: float | None, atol: floa
 
 
 def _by_name(path: str, inputs: Inputs) -> dict[str, Source]:
-    """Return a container's arrays by name, without HDF5's first slash, so that formats can be compared."""
-    prefix = "/" if container_at(path) == "hdf5" else ""
+    """Return a container's arrays by name, without a path's first slash, so that formats can be compared."""
+    prefix = "/" if container_at(path) in WITH_PATHS else ""
     return {name.removeprefix(prefix): source for name, source in inputs.every_member(path)}
 
 

@@ -13,7 +13,7 @@ from ...planner.ir.network import Operand
 from ...planner.promotion import result_dtype
 from ...planner.text import plural, shorten, show_shape
 from ...runtime.arrays.blocks import MemoryArray, Source, files_of
-from ...runtime.arrays.formats.containers import module_of
+from ...runtime.arrays.formats.containers import WITH_PATHS, module_of
 from ..files.inputs import Inputs, is_pipe
 from ..files.names import resolve
 from ..files.outputs import Destination
@@ -137,9 +137,10 @@ def input_name(job: Job, value: str, inputs: Inputs) -> str:
     origin, file = inputs.origin_of(source), resolve(source.operand.name)
     if origin.members and not origin.is_stack:
         (member,) = origin.members
-        return member.name.lstrip("/") if member.kind == "hdf5" else member.name
+        if name := member.name.lstrip("/") if member.kind in WITH_PATHS else member.name:
+            return name
     if file and not is_pipe(file.path):
-        return os.path.splitext(os.path.basename(file.path))[0]
+        return os.path.splitext(os.path.basename(os.path.normpath(file.path)))[0]
     return value.replace(" ", "")
 
 

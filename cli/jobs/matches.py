@@ -8,7 +8,7 @@ from ...planner.errors import EinsumError
 from ...planner.ir.build import RESULT
 from ...planner.options import Options
 from ...planner.text import shorten
-from ...runtime.arrays.formats.containers import module_of
+from ...runtime.arrays.formats.containers import WITH_DIMENSIONS, module_of
 from ..files.inputs import Inputs, is_pipe
 from ..files.keys import input_for
 from ..files.names import PLACEHOLDER, resolve
@@ -73,9 +73,10 @@ def _inherit_file_attributes(job: Job, inputs: Inputs) -> None:
     """Give a new container the attributes of the file that is added to, or else of the first one read."""
     destination, stored = job.destinations[RESULT], job.equation.stored
     kind = destination.target.kind
-    if kind in ("safetensors", "hdf5") and not os.path.exists(destination.path):
+    alike = WITH_DIMENSIONS if kind in WITH_DIMENSIONS else {kind} & {"safetensors"}
+    if alike and not os.path.exists(destination.path):
         sources = (*(x for x, _ in stored.added), *stored.operands)
-        members = (x for source in sources for x in inputs.origin_of(source).members if x.kind == kind)
+        members = (x for source in sources for x in inputs.origin_of(source).members if x.kind in alike)
         if model := next(members, None):
-            attributes = module_of(kind).file_attributes(model.path)
+            attributes = module_of(model.kind).file_attributes(model.path)
             destination.metadata = destination.metadata._replace(file_attributes=attributes)

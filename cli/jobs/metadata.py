@@ -8,6 +8,7 @@ from ...planner.ir.build import RESULT
 from ...planner.ir.network import Network
 from ...planner.language.binding import expand
 from ...runtime.arrays.blocks import Source
+from ...runtime.arrays.formats.containers import WITH_DIMENSIONS
 from ...runtime.arrays.metadata import Dimension, Metadata
 from ..files.dimensions import AxisDimensions, metadata_of
 from ..files.inputs import Inputs
@@ -25,7 +26,7 @@ def describe_result(job: Job, inputs: Inputs) -> None:
     addends = [x for x, _ in stored.added]
     if not (request.out_dtype or request.dtype or request.strip_exponent):
         keep_dtype(destination, job.equation.shape, [*addends, *stored.operands], inputs)
-    if destination.target.kind != "hdf5":
+    if destination.target.kind not in WITH_DIMENSIONS:
         return
     operands = [metadata_of(inputs.origin_of(x)) for x in stored.operands]
     terms, output = _axis_labels(job)
@@ -47,15 +48,15 @@ def describe_result(job: Job, inputs: Inputs) -> None:
 
 def describe_gradients(job: Job, inputs: Inputs) -> None:
     """Give each gradient the dimensions of its operand, or else those that the operand's labels have."""
-    in_hdf5 = [x for x in job.graph.gradients if job.destinations[x.name].target.kind == "hdf5"]
-    if not in_hdf5:
+    described = [x for x in job.graph.gradients if job.destinations[x.name].target.kind in WITH_DIMENSIONS]
+    if not described:
         return
     stored = job.equation.stored
     operands = [metadata_of(inputs.origin_of(x)) for x in stored.operands]
     terms, _ = _axis_labels(job)
     labelled, names = by_label(zip(terms, operands)), stored.names().operands
     units = OTHER_UNITS if any(x.units for x in operands) else ()
-    for gradient in in_hdf5:
+    for gradient in described:
         index, destination = names.index(gradient.of), job.destinations[gradient.name]
         shared = axes_at(terms[index], labelled)
         axes = tuple(x or y for x, y in zip(operands[index].dimensions or shared, shared))

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from ...planner.dtypes import DTYPES
 from ...planner.program.source import ProgramSource
 from ...planner.program.syntax import Exchange, Expression, Factors, Tensor, Terms
+from ...runtime.arrays.formats.containers import WITH_DIMENSIONS
 from ...runtime.arrays.metadata import Metadata
 from ..files.dimensions import metadata_of
 from ..files.inputs import Inputs
@@ -36,7 +37,7 @@ def describe_outputs(job: Job, inputs: Inputs) -> None:
     if not (request.out_dtype or request.dtype):
         for name, destination in destinations.items():
             keep_dtype(destination, arrays[name].shape, job.program.arrays.values(), inputs)
-    if all(x.target.kind != "hdf5" for x in destinations.values()):
+    if all(x.target.kind not in WITH_DIMENSIONS for x in destinations.values()):
         return
     first = _after_iteration(
         program, {name: metadata_of(inputs.origin_of(x)) for name, x in job.program.arrays.items()}
@@ -49,7 +50,7 @@ def describe_outputs(job: Job, inputs: Inputs) -> None:
 
 def describe_input_gradients(job: Job, inputs: Inputs) -> None:
     """Give each gradient the dimensions of its input."""
-    if all(x.target.kind != "hdf5" for x in job.destinations.values()):
+    if all(x.target.kind not in WITH_DIMENSIONS for x in job.destinations.values()):
         return
     known = {name: metadata_of(inputs.origin_of(x)) for name, x in job.program.arrays.items()}
     units = OTHER_UNITS if any(x.units for x in known.values()) else ()

@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...planner.errors import EinsumError
 from .blocks import Array
 
 Attributes = Mapping[str, Any]
@@ -61,6 +63,19 @@ class Metadata(NamedTuple):
     attributes: Attributes | None = None  # of its only input variable, if it is linear in that variable
     is_copy: bool = False  # whether its elements are that variable's, perhaps in another order
     file_attributes: Attributes | None = None  # for the file that it is written to, if that is a new one
+
+
+def require_one_dimension_each(metadata: Metadata, name: str, file_format: str) -> None:
+    """Raise an error if an axis of a result has two dimensions that differ, of which a file can give one."""
+    for axis, dimensions in enumerate(metadata.dimensions):
+        for one, other in pairwise(dimensions):
+            if not one.is_like(other):
+                both = f"{one.name} and {other.name}"
+                both = f"{one.name} with two sets of coordinates" if one.name == other.name else both
+                raise EinsumError(
+                    f"cannot write {name}: its axis {axis} would be the dimension {both}; "
+                    f"check the order of the labels, or write to a file that is not {file_format}"
+                )
 
 
 def text_of(attributes: Attributes, key: str) -> str:

@@ -18,10 +18,11 @@ from ..dtypes import NotAnArray, dtype_name, with_gaps
 from ..tiles import regular_starts
 from . import hdf5_scales, matlab, netcdf
 from .hdf5_links import LinkWalker, address_of, is_only_name, opened, parts_of, shown_name, stored_name
-from .hdf5_metadata import file_attributes
+from .hdf5_metadata import auxiliary_coordinates, file_attributes, metadata_of
 from .hdf5_storage import DatasetStorage, require_filters
 from .hdf5_writing import check_metadata, check_target, has_member, route_to, write, write_block
 from .library_array import LibraryArray, Stored
+from .packing import VariableDecoder
 
 
 def is_array(item: Any) -> bool:
@@ -110,6 +111,7 @@ def _as_complex(real: str, imaginary: str, pairs: Array) -> Array:
 
 
 __all__ = [
+    "auxiliary_coordinates",
     "check_metadata",
     "check_target",
     "file_attributes",
@@ -117,6 +119,7 @@ __all__ = [
     "is_in_file",
     "link_names",
     "members",
+    "metadata_of",
     "open_member",
     "own_members",
     "route_to",
@@ -160,7 +163,7 @@ def open_member(path: str, member: str, name: str) -> LibraryArray | None:
         raw = _DatasetReader(os.path.abspath(path), name, location, frozenset(linked))
         same_axes = not (reverse or padded or is_shadowed or inner)
         is_decoded = decode is not np.asarray or not same_axes
-        only_gaps = same_axes and isinstance(decode, netcdf.VariableDecoder) and netcdf.is_plain(dataset)
+        only_gaps = same_axes and isinstance(decode, VariableDecoder) and netcdf.is_plain(dataset)
         unapplied = netcdf.unapplied_packing(dataset)
         return LibraryArray(
             raw.path,

@@ -1,10 +1,7 @@
 """Reads a dataset's dimensions, coordinates and attributes."""
 
-import hashlib
 import posixpath
 from typing import Any
-
-import numpy as np
 
 from ..blocks import Array, blocks
 from ..dataset_array import DatasetArray
@@ -12,14 +9,15 @@ from ..metadata import Dimension, Metadata, units_of
 from . import matlab, netcdf
 from .hdf5_links import LinkWalker, opened, parent_of, path_of, shown_name, stored_name, text_attribute
 from .hdf5_scales import attached, is_bare_dimension
+from .packing import PACKING
+from .variables import NOT_CARRIED, digest_of, is_time
 
 # Attributes that no result inherits: HDF5's and netCDF's own, and those about the stored encoding or range.
 _NOT_CARRIED = frozenset(
     {
         *("CLASS", "NAME", "DIMENSION_LIST", "DIMENSION_LABELS", "REFERENCE_LIST"),
         *("_Netcdf4Dimid", "_Netcdf4Coordinates", "_NCProperties", "_nc3_strict"),
-        *netcdf.ENCODING,
-        *("actual_range", "least_significant_digit"),
+        *NOT_CARRIED,
     }
 )
 _NOT_CARRIED_PREFIXES = ("MATLAB_", "_Quantize")
@@ -76,16 +74,15 @@ def dimensions_of(dataset: Any, shape: tuple[int, ...]) -> tuple[tuple[Dimension
 def dimension_of(scale: Any, size: int) -> Dimension:
     """Describe a dimension scale. `size` is the dimension's, which an unlimited one does not store."""
     name = shown_name(posixpath.basename(path_of(scale)))
-    is_time = name.lower() == "time" or " since " in text_attribute(scale, "units")
-    is_time |= scale.maxshape[:1] == (None,)
+    is_series = is_time(name, text_attribute(scale, "units")) or scale.maxshape[:1] == (None,)
     if is_bare_dimension(scale) or scale.shape[:1] != (size,):
-        return Dimension(name, size, is_time=is_time)
-    return Dimension(name, size, _decoded(scale, scale[...]), attributes_of(scale), is_time)
+        return Dimension(name, size, is_time=is_series)
+    return Dimension(name, size, _decoded(scale, scale[...]), attributes_of(scale), is_series)
 
 
 def _decoded(coordinates: Any, stored: Array) -> Array:
     """Return unpacked coordinates. They have no missing values, so only the scale and offset matter."""
-    is_packed = any(key in coordinates.attrs for key in netcdf.PACKING)
+    is_packed = any(key in coordinates.attrs for key in PACKING)
     packing = netcdf.packing_of(coordinates, coordinates.name) if is_packed else None
     return packing(stored) if packing else stored
 
@@ -108,10 +105,6 @@ def auxiliary_coordinates(path: str, member: str) -> dict[str, str]:
 
 
 def _digest(dataset: Any) -> str:
-    """Hash a dataset. Numbers are rounded to float32, so that one grid in two precisions has one hash."""
     if dataset.dtype.kind not in "iuf":
         return ascii(dataset[...].tolist())
-    digest = hashlib.sha256()
-    for _, block in blocks(DatasetArray(dataset)):
-        digest.update(_decoded(dataset, block).astype(np.float32).tobytes())
-    return digest.hexdigest()
+    return digest_of(_decoded(dataset, block) for _, block in blocks(DatasetArray(dataset)))

@@ -12,12 +12,13 @@ import numpy as np
 from ...extras import optional
 from ..file_array import identity_at
 from .hdf5_links import address_of, is_hard_link, opened, parent_of, path_of, text_attribute
+from .packing import FLOAT_FILL
 
 BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable"  # starts the NAME of its dataset
-_FILE_MARKS = ("_NCProperties", "_nc3_strict")  # attributes of the root group
+PROPERTIES = "_NCProperties"  # says which library made a netCDF file
+_FILE_MARKS = (PROPERTIES, "_nc3_strict")  # attributes of the root group
 DIMENSION_NUMBER = "_Netcdf4Dimid"
 _AXIS_NUMBERS = "_Netcdf4Coordinates"  # the number of each axis's dimension
-FLOAT_FILL = 9.969209968386869e36  # netCDF's default fill for floats and doubles, from netcdf.h
 
 
 def is_bare_dimension(dataset: Any) -> bool:

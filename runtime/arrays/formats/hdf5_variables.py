@@ -17,11 +17,10 @@ from ..metadata import Dimension, Metadata, text_of, units_of
 from . import hdf5_scales
 from .hdf5_links import address_of, is_hard_link, parent_of, parts_of, path_of, stored_name
 from .hdf5_metadata import attributes_of, dimension_of, dimensions_of
+from .variables import REFERENCES
 
 _QUANTITY = ("units", "standard_name", "long_name")  # which say what was measured
 _VALUES = ("flag_values", "flag_masks", "flag_meanings")  # which explain particular numbers
-# Each names other variables, among words that end in a colon, as in "area: cell_area" (CF conventions).
-_REFERENCES = ("coordinates", "grid_mapping", "ancillary_variables", "cell_measures", "bounds")
 
 
 class DatasetLayout(NamedTuple):
@@ -128,7 +127,7 @@ class VariableWriter:
             self._make_dimension(scale, f"{hdf5_scales.BARE_DIMENSION}.{dimension.size:10}")
             return scale
         scale = group.create_dataset(name, data=values, track_order=True)
-        scale.attrs.update({key: x for key, x in dimension.attributes.items() if key not in _REFERENCES})
+        scale.attrs.update({key: x for key, x in dimension.attributes.items() if key not in REFERENCES})
         self._make_dimension(scale, name)
         return scale
 
@@ -164,7 +163,7 @@ def _attributes(group: Any, old: Any, scales: Sequence[Any], metadata: Metadata)
         attributes = {
             key: source[key] for key in ("units", "coordinates", "grid_mapping") if key in source
         } | attributes
-    for key in attributes.keys() & _REFERENCES:
+    for key in attributes.keys() & REFERENCES:
         words = text_of(attributes, key).split()
         kept = [x for x in words if x.endswith(":") or _goes_with(group, x, used)]
         if kept and key == "coordinates":  # a plain list, so any part of it is still valid

@@ -10,7 +10,6 @@ import shutil
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from io import FileIO
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -23,8 +22,9 @@ from ..blocks import Array, blocks, index_of
 from ..dataset_array import filters_of
 from ..dtypes import numpy_dtype
 from ..file_array import FileArray
-from ..metadata import Metadata
+from ..metadata import Metadata, require_one_dimension_each
 from . import hdf5_scales, matlab
+from .containers import NETCDF_SUFFIXES
 from .hdf5_links import (
     LinkWalker,
     address_of,
@@ -74,12 +74,14 @@ class _UnfailingFile(FileIO):
 
 
 @contextmanager
-def _opened_to_write(path: str) -> Iterator[Any]:
+def _opened_to_write(path: str, is_netcdf: bool = False) -> Iterator[Any]:
     """Yield an `h5py.File`, which is created if it is missing. After an error, the file is of no use."""
     mode = "r+" if os.path.exists(path) else "w"
     with _UnfailingFile(os.open(path, os.O_RDWR | os.O_CREAT, DEFAULT_MODE), "r+") as stream:
         try:
-            with optional("h5py", "hdf5").File(stream, mode) as file:
+            # netCDF changes no file whose root group forgets the order of its members.
+            ordered = {"track_order": True} if is_netcdf and mode == "w" else {}
+            with optional("h5py", "hdf5").File(stream, mode, **ordered) as file:
                 yield file
         except Exception:
             if not stream.error:  # otherwise it came from reading back a write that was dropped
@@ -129,23 +131,17 @@ def check_target(path: str, member: str, dtype: str) -> None:
 
 def check_metadata(path: str, member: str, dtype: str, metadata: Metadata) -> None:
     """Raise an error if the file is netCDF and the result cannot be one of its variables."""
-    if not (os.path.exists(path) and _is_netcdf(path, [member])):
+    if not _is_netcdf(path, [member]):
         return
     if dtype in HALF_TYPES:
         raise EinsumError(f"{path} is a netCDF file, which cannot hold {dtype}; give --out-dtype float32")
-    for axis, dimensions in enumerate(metadata.dimensions):
-        for one, other in pairwise(dimensions):
-            if not one.is_like(other):
-                both = f"{one.name} and {other.name}"
-                both = f"{one.name} with two sets of coordinates" if one.name == other.name else both
-                raise EinsumError(
-                    f"cannot write {path}:{member}: its axis {axis} would be the dimension {both}; "
-                    "check the order of the labels, or write to a file that is not netCDF"
-                )
+    require_one_dimension_each(metadata, f"{path}:{member}", "netCDF")
 
 
 def _is_netcdf(path: str, members: Iterable[str]) -> bool:
     """Return whether the file is netCDF, as seen from the groups that these members go in."""
+    if not os.path.exists(path):
+        return path.lower().endswith(NETCDF_SUFFIXES)
     with opened(path) as file, LinkWalker(path) as walk:
         parents = {b"/" + b"/".join(parts_of(stored_name(x))[:-1]) for x in members}
         return any(hdf5_scales.is_netcdf_group(walk.find(file, x) or file) for x in parents)
@@ -176,12 +172,16 @@ def route_to(path: str, member: str) -> list[Hashable]:
         return [(group.file.filename, address_of(group)), *parts]
 
 
-def write(old: str | None, new: str, arrays: Mapping[str, FileArray]) -> None:
-    """Write `new` as a copy of `old` with these members, since HDF5 cannot change a file atomically."""
+def write(path: str, new: str, arrays: Mapping[str, FileArray]) -> None:
+    """Write `new` with these members, as a copy of any file at `path`: HDF5 cannot change one atomically."""
+    old, is_netcdf = os.path.exists(path), _is_netcdf(path, arrays)
     if old:
-        shutil.copyfile(old, new)
-    is_netcdf = bool(old and _is_netcdf(old, arrays))
-    with _opened_to_write(new) as file:
+        shutil.copyfile(path, new)
+    with _opened_to_write(new, is_netcdf) as file:
+        if is_netcdf and not old:
+            h5py = optional("h5py", "hdf5")
+            properties = f"version=2,hdf5={h5py.version.hdf5_version},h5py={h5py.__version__}"
+            file.attrs[hdf5_scales.PROPERTIES] = np.bytes_(properties)
         variables = VariableWriter(file, arrays, is_netcdf)
         # Arrays of one axis come first, since they may be the coordinates of the others.
         for member, array in sorted(arrays.items(), key=lambda item: len(item[1].operand.shape) != 1):

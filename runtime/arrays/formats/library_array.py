@@ -11,6 +11,7 @@ import numpy as np
 from ....planner.errors import EinsumError
 from ....planner.fork_safety import cached_property
 from ....planner.ir.network import Operand
+from ....planner.language.binding import MAX_RANK
 from ....planner.memory.stage import Box
 from ..blocks import Array, Bytes, as_block, sliced_operand, whole
 from ..dtypes import numpy_dtype
@@ -47,16 +48,19 @@ class LibraryArray:
     stored: Stored | None = None  # if its values are decoded from other numbers
     warning: str = ""  # what the user should know about how it is read
     stored_dtype: str = ""  # of its stored numbers, if that is not the operand's
+    # If its data lie in too many files to list in `linked`, a function that sums up their sizes and times.
+    data_stamp: Callable[[], str] | None = None
 
     @property
     def place(self) -> Hashable:
         """A key for this data within the file. Checkpoints store it, so a change needs a migration."""
-        return self.member, str(self.indices), *(stamp_of(status) for _, status in self.linked)
+        stamps = [self.data_stamp()] if self.data_stamp else [stamp_of(status) for _, status in self.linked]
+        return self.member, str(self.indices), *stamps
 
     @property
     def identity(self) -> Hashable:
         linked = (file_identity(status) for _, status in self.linked)
-        return file_identity(self.status), self.place, *linked
+        return file_identity(self.status), self.member, str(self.indices), *linked
 
     def sliced(self, indices: list[range | int]) -> "LibraryArray":
         """Return a sub-block. An integer drops its axis."""
@@ -102,6 +106,13 @@ class LibraryArray:
             if stamp_of(os.stat(path)) != stamp_of(status):
                 where = "" if path == self.path else f", in {path}"
                 raise EinsumError(f"{self.operand.name} changed while it was being read{where}; run again")
+
+
+def require_rank(shape: Sequence[int], name: str) -> tuple[int, ...]:
+    """Return a member's shape, or raise an error if it has too many axes."""
+    if len(shape) > MAX_RANK:
+        raise EinsumError(f"{name} has {len(shape)} axes; an array has {MAX_RANK} at most")
+    return tuple(shape)
 
 
 def ranges_in_array(indices: Sequence[range | int], box: Box) -> list[range]:

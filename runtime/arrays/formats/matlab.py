@@ -11,7 +11,7 @@ from ....planner.errors import EinsumError
 from .hdf5_links import text_attribute
 
 _HEADER = b"MATLAB "
-_DTYPES = {"double": "float64", "single": "float32", "logical": "bool"} | {
+DTYPES = {"double": "float64", "single": "float32", "logical": "bool"} | {
     f"{sign}int{bits}": f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
 }
 _PRIVATE_GROUPS = (b"#refs#/", b"#subsystem#/")  # the contents of cells and of objects
@@ -33,16 +33,21 @@ def is_listed(path: bytes, dataset: Any) -> bool:
     if path.startswith(_PRIVATE_GROUPS) or dataset.dtype.hasobject:
         return False
     parent = dataset.file[b"/" + path.rpartition(b"/")[0]]
-    return "MATLAB_sparse" not in parent.attrs and _class_of(dataset) in ("", *_DTYPES)
+    return "MATLAB_sparse" not in parent.attrs and _class_of(dataset) in ("", *DTYPES)
 
 
 def require_numbers(item: Any, name: str) -> None:
     """Raise an error for a sparse or non-numeric variable. A struct passes, since its fields can be named."""
-    if "MATLAB_sparse" in item.attrs:
-        raise EinsumError(f"{name} is a sparse MATLAB matrix; save full() of it instead")
-    kind = _class_of(item)
-    if kind not in ("", *_DTYPES) and not (kind == "struct" and hasattr(item, "keys")):
-        raise EinsumError(f"{name} is a MATLAB {kind}, not an array of numbers; save it as one")
+    kind = "sparse" if "MATLAB_sparse" in item.attrs else _class_of(item)
+    if kind not in ("", *DTYPES) and not (kind == "struct" and hasattr(item, "keys")):
+        raise not_numbers(name, kind)
+
+
+def not_numbers(name: str, kind: str) -> EinsumError:
+    """Return the error for a variable of a class that is not read."""
+    if kind == "sparse":
+        return EinsumError(f"{name} is a sparse MATLAB matrix; save full() of it instead")
+    return EinsumError(f"{name} is a MATLAB {kind}, not an array of numbers; save it as one")
 
 
 def is_logical(dataset: Any) -> bool:
@@ -56,7 +61,7 @@ def empty_array(dataset: Any) -> tuple[tuple[int, ...], str] | None:
     shape = tuple(map(int, np.ravel(dataset[()])))
     if 0 not in shape or min(shape) < 0:
         raise ValueError(f"an empty variable has size {shape}")
-    return shape, _DTYPES[_class_of(dataset) or "double"]
+    return shape, DTYPES[_class_of(dataset) or "double"]
 
 
 def _class_of(item: Any) -> str:

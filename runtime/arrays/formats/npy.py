@@ -81,12 +81,17 @@ def read_exactly(stream: IO[bytes], count: int) -> bytes:
     return b"".join(parts)
 
 
+def starts_npy(magic: bytes) -> bool:
+    """Return whether first bytes are those of a .npy array, which may be cut off within them."""
+    return MAGIC.startswith(magic[: len(MAGIC)])
+
+
 def read_header(stream: IO[bytes], magic: bytes, name: str) -> NpyHeader:
     """Read a .npy header. `magic` is the stream's first bytes, which the caller read to detect its format."""
     if not magic:
         raise EinsumError(f"{name} is empty; it should hold an array saved with numpy.save")
-    if not MAGIC.startswith(magic[: len(MAGIC)]):
-        raise EinsumError(f"{name} is not a .npy, .npz, .safetensors or HDF5 file; save it with numpy.save")
+    if not starts_npy(magic):
+        raise EinsumError(f"{name} is not a .npy array; save it with numpy.save")
     version = tuple(magic[len(MAGIC) :])
     if len(version) == 2 and version not in ((1, 0), (2, 0), (3, 0)):
         raise EinsumError(f"{name} has unknown .npy version {version[0]}.{version[1]}; save it again")

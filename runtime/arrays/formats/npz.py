@@ -178,13 +178,13 @@ def check_target(path: str, member: str, _dtype: str) -> None:
         archive_at(path, path)
 
 
-def write(old: str | None, new: str, arrays: Mapping[str, FileArray]) -> None:
-    """Write the archive `new` with these members, and with the other entries of `old`."""
+def write(path: str, new: str, arrays: Mapping[str, FileArray]) -> None:
+    """Write the archive `new` with these members, and with the other entries of any at `path`."""
     by_entry = {f"{member}.npy": array for member, array in arrays.items()}  # as numpy.savez spells them
     with zipfile.ZipFile(new, "w") as target:
-        if old:
-            with _readable(old):
-                archive_at(old, old).copy_to(target, without=by_entry)
+        if os.path.exists(path):
+            with _readable(path):
+                archive_at(path, path).copy_to(target, without=by_entry)
         for name, array in by_entry.items():
             entry = zipfile.ZipInfo.from_file(array.path)
             entry.filename = name  # which `from_file` would tidy as a path

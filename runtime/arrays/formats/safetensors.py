@@ -14,14 +14,13 @@ from typing import IO, Any, NamedTuple
 
 from ....planner.errors import EinsumError
 from ....planner.ir.network import Operand
-from ....planner.language.binding import MAX_RANK
 from ...extras import optional
 from ...reading import reading
 from ..blocks import whole
 from ..dtypes import NotAnArray
 from ..file_array import FileArray
 from .containers import require_utf8
-from .library_array import LibraryArray, widened_source
+from .library_array import LibraryArray, require_rank, widened_source
 
 _LENGTH_BYTES = 8
 _ALIGNMENT = 8  # bytes of the widest element
@@ -116,8 +115,7 @@ def open_member(path: str, member: str, name: str) -> LibraryArray | None:
     code, shape, offset, _ = tensors[member]
     if code not in _DTYPES and code not in _FLOAT8:
         raise NotAnArray(f"{name} has unsupported dtype {code}; convert it to float8 or wider")
-    if len(shape) > MAX_RANK:
-        raise EinsumError(f"{name} has {len(shape)} axes; an array has {MAX_RANK} at most")
+    require_rank(shape, name)
     path = os.path.abspath(path)
     stored = FileArray.dense(path, Operand(shape, _DTYPES.get(code, "uint8"), name), offset)
     stored = replace(stored, status=status)
@@ -138,8 +136,9 @@ def check_target(path: str, member: str, dtype: str) -> None:
         _contents(path)
 
 
-def write(old: str | None, new: str, arrays: Mapping[str, FileArray]) -> None:
-    """Write `new` with these tensors. The others of `old` are copied as bytes, whatever their dtype."""
+def write(path: str, new: str, arrays: Mapping[str, FileArray]) -> None:
+    """Write `new` with these tensors. Any others at `path` are copied as bytes, whatever their dtype."""
+    old = path if os.path.exists(path) else None
     tensors, metadata = _contents(old)[:2] if old else ({}, _metadata_for(arrays))
     tensors = tensors | {
         member: _TensorEntry(_CODES[x.operand.dtype], x.operand.shape, x.offset, x.end - x.offset)

@@ -7,9 +7,11 @@ import zipfile
 from pathlib import Path
 
 import h5py
+import netCDF4
 import numpy as np
 import pytest
 import safetensors.numpy
+import scipy.io
 import torch
 from click.testing import CliRunner
 
@@ -49,6 +51,13 @@ def save_index(path):
     Path(path).write_text(json.dumps({"metadata": {}, "weight_map": {"x": "part.safetensors"}}))
 
 
+def save_classic(path):
+    with netCDF4.Dataset(path, "w", format="NETCDF3_CLASSIC") as file:
+        for name, size in zip("ijk", A.shape):
+            file.createDimension(name, size)
+        file.createVariable("x", A.dtype, tuple("ijk"))[:] = A
+
+
 READABLE = {
     "hdf5": save_hdf5,
     "user block": lambda path: save_hdf5(path, 512),
@@ -56,12 +65,14 @@ READABLE = {
     "npz": lambda path: Path(path).write_bytes(npz(np.savez, x=A)),
     "safetensors": lambda path: safetensors.numpy.save_file({"x": A}, path),
     "index": save_index,
+    "torch.save": lambda path: torch.save({"x": torch.from_numpy(A)}, path),
+    "pickle": lambda path: torch.save({"x": torch.from_numpy(A)}, path, _use_new_zipfile_serialization=False),
+    "netCDF": save_classic,
+    "MATLAB 5": lambda path: scipy.io.savemat(path, {"x": A}, appendmat=False),
 }
 FOREIGN = {
-    "torch.save": lambda path: torch.save({"x": torch.ones(2)}, path),
-    "pickle": lambda path: torch.save({"x": torch.ones(2)}, path, _use_new_zipfile_serialization=False),
-    "netCDF": lambda path: Path(path).write_bytes(b"CDF\x01" + bytes(28)),
-    "MATLAB 5": lambda path: Path(path).write_bytes(b"MATLAB 5.0 MAT-file".ljust(124) + b"\0\1IM"),
+    "GGUF": lambda path: Path(path).write_bytes(b"GGUF" + bytes(28)),
+    "Parquet": lambda path: Path(path).write_bytes(b"PAR1" + bytes(28)),
 }
 
 
@@ -83,7 +94,7 @@ def test_no_output_replaces_a_container(kind, monkeypatch):
     (READABLE | FOREIGN)[kind]("data.png")
     np.save("a.npy", A)
     os.symlink("data.png", "link.png")
-    for library in ("h5py", "safetensors"):
+    for library in ("h5py", "safetensors", "netCDF4", "scipy.io"):
         monkeypatch.setitem(sys.modules, library, None)
     for arguments in [
         ("ijk", "a.npy", "-o"),
@@ -105,6 +116,13 @@ def test_a_format_that_is_not_read_is_named(kind):
     assert_refused(f"data.x is a.* {kind}.*neither added to", "random", "3", "-o", "data.x:y")
 
 
+@pytest.mark.parametrize("kind", ["torch.save", "pickle", "netCDF", "MATLAB 5"])
+def test_a_format_that_is_only_read_takes_no_member_and_no_block(kind):
+    READABLE[kind]("data.x")
+    for output in ("data.x:y", "data.x:x[0,0]"):
+        assert_refused(f"data.x is a.* {kind}.*neither added to", "random", "6", "-o", output)
+
+
 def test_a_container_that_appears_during_the_work_is_kept():
     source, destination = MemoryArray(A), Destination("late")
     with (
@@ -115,7 +133,7 @@ def test_a_container_that_appears_during_the_work_is_kept():
     assert_same(read("late:x"), A)
 
 
-@pytest.mark.parametrize("name", ["new.nc:x", "new.MAT:x", "new.pt:x"])
+@pytest.mark.parametrize("name", ["new.gguf:x", "new.MAT:x", "new.pt:x"])
 def test_a_file_that_only_its_own_tools_can_start(name):
     assert_refused("as in new.h5:x", "random", "3", "-o", name)
 

@@ -41,9 +41,7 @@ def test_every_command_writes_what_the_suffix_says(suffix):
     np.testing.assert_array_equal(READERS[suffix](f"random.{suffix}"), np.load("random.npy"))
 
 
-@pytest.mark.parametrize(
-    "name", ["r.npz", "r.h5", "r.pt", "r.MAT", "r.zarr", "r.npy.gz", "r.parquet", "r.nc"]
-)
+@pytest.mark.parametrize("name", ["r.npz", "r.h5", "r.pt", "r.MAT", "r.n5", "r.npy.gz", "r.parquet", "r.nc"])
 @pytest.mark.parametrize("exists", [False, True])
 def test_a_format_that_is_not_written_is_refused(name, exists):
     if exists:

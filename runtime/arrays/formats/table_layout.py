@@ -1,0 +1,194 @@
+"""Finds a table's layout from its first lines: the separator, the header and pandas's index column.
+
+A line is passed over only if it cannot be a row of numbers that is spelled badly. Where the lines can be read
+in two ways that give different arrays, the error says how to make them plain.
+"""
+
+import re
+from collections.abc import Sequence
+from itertools import pairwise, takewhile
+from typing import NamedTuple
+
+from .table_cells import SEPARATORS, BadLine, Line, is_like_a_number, is_value, not_a_number, number_in
+
+_NO_NAME = ("", "Unnamed: 0")  # of pandas's index, and of that column once pandas has read and saved it again
+_AS_COMMENT = "if the line is a title or a header, start it with #"
+_THOUSANDS_BY_POINT = re.compile(r"[-+]?[1-9]\d{0,2}\.\d{3}")
+
+
+class Layout(NamedTuple):
+    """How the rows of a table are read."""
+
+    first: Line  # its first row of numbers
+    separator: str
+    width: int  # the cells in each row, with any index
+    has_index: bool  # whether the first cell of each row is a label
+    names: Sequence[str]  # the header's cells, or none
+    warning: str = ""
+
+
+def layout_of(lines: Sequence[Line]) -> Layout | None:
+    """Return the layout of a table that starts with these lines, or None if nothing in them is a number."""
+    lines = [x for x in lines if not x.is_blank]
+    for place, line in enumerate(lines):
+        for separator in _separators_of(line):
+            cells = line.cells(separator)
+            is_labelled = place > 0 and _names_no_index(lines[place - 1].cells(separator), cells)
+            if any(cells) and all(map(is_value, cells[is_labelled:])):
+                return _layout_from(lines[:place], lines[place:], separator)
+    # The last such line is the likeliest to be a row, since a title may have a number in it.
+    split = [(x, x.cells(_separators_of(x)[0])) for x in lines]
+    rows = [(x, cells) for x, cells in split if any(map(is_like_a_number, cells))]
+    for line, cells in (x for x in rows if len(x[1]) == len(rows[-1][1])):
+        raise not_a_number(line, _first_bad(cells), "a table holds only numbers, under its header")
+    return None
+
+
+def _separators_of(line: Line) -> list[str]:
+    """Return a line's possible separators. Spaces are none beside another, as in `1 234;5 678`."""
+    found = [x for x in SEPARATORS[:-1] if x in line.text]
+    is_indented = found == ["\t"] and "\t" not in line.text.strip()
+    return [*found, " "] if not found or is_indented else found
+
+
+def _first_bad(cells: Sequence[str]) -> str:
+    bad = [x for x in cells if not is_value(x)] or cells
+    return next(filter(is_like_a_number, bad), bad[0])
+
+
+def _named_width(cells: Sequence[str]) -> int:
+    """Return the number of cells up to the last one that is not empty."""
+    return max((place + 1 for place, x in enumerate(cells) if x), default=0)
+
+
+def _names_no_index(header: Sequence[str], row: Sequence[str]) -> bool:
+    """Return whether a header names every column of a row but the first."""
+    names = header[1 : max(2, _named_width(row))]
+    return len(header) == len(row) > 1 and header[0] in _NO_NAME and all(names)
+
+
+def _counts(cells: Sequence[str], start: int = 0) -> bool:
+    return all(x == str(number) for number, x in enumerate(cells, start))
+
+
+def _layout_from(above: Sequence[Line], lines: Sequence[Line], separator: str) -> Layout:
+    """Return the layout, given the lines above the first line of numbers, and the lines from that on."""
+    rows = [x.cells(separator) for x in lines]
+    is_under_header = above and _names_no_index(above[-1].cells(separator), rows[0])
+    if not is_under_header and _is_header_of_numbers(lines[0], rows):
+        return Layout(lines[1], separator, len(rows[0]), has_index=True, names=rows[0])
+    width = len(rows[0])
+    # The headers are the lines of words just above the rows, such as names and then units.
+    split = [(x, x.cells(separator)) for x in reversed(above)]
+    headers = [x for _, x in takewhile(lambda x: _is_header(x[1], rows[0]), split)]
+    for line, cells in reversed(split) if not headers else ():
+        _require_title(line, cells, width)
+    has_index = bool(headers) and all(_names_no_index(x, rows[0]) for x in headers)
+    layout = Layout(lines[0], separator, width, has_index, headers[-1] if headers else ())
+    if separator == ";":
+        _require_decimal_points(lines, [x[has_index:] for x in rows])
+    if headers:
+        return layout
+    if above:
+        _require_no_short_header(above[-1], rows, separator)
+    if separator in ", ":
+        _require_no_split_numbers(lines, rows, separator)
+    return layout._replace(warning=_check_numbered_columns(lines[0], rows, separator))
+
+
+def _is_header(cells: Sequence[str], row: Sequence[str]) -> bool:
+    """Return whether cells name the columns of a row. A title that a spreadsheet has padded does not."""
+    if _names_no_index(cells, row) and not all(map(is_like_a_number, cells[1:])):
+        return True
+    fits = _named_width(row) <= len(cells) and _named_width(cells) <= len(row)
+    is_title = len(cells) > 1 and _named_width(cells) == 1 < _named_width(row)
+    return fits and not is_title and not any(map(is_like_a_number, cells))
+
+
+def _is_header_of_numbers(line: Line, rows: Sequence[Sequence[str]]) -> bool:
+    """Return whether a first line such as `,0,1,2` is pandas's header, and not a row with a gap."""
+    if len(rows) < 2 or not _names_no_index(rows[0], rows[1]):
+        return False
+    labels = [x[0] for x in rows[1:]]
+    if not all(labels):
+        return False
+    if not any(map(is_value, labels)) and not any(re.fullmatch(r"[-+\d.,]+(?<!-\d\d)", x) for x in labels):
+        return True
+    is_numbered, is_counted = _counts(rows[0][1:]), _counts(labels)
+    if is_numbered and all(x.isdigit() for x in labels):
+        return True
+    if is_numbered or is_counted:
+        raise BadLine(
+            line,
+            "this may be a header above an index column, or a row that starts with a gap; "
+            "give the columns names, or write nan in the gap",
+        )
+    return False
+
+
+def _require_title(line: Line, cells: Sequence[str], width: int) -> None:
+    """Raise an error if a line above the rows may itself be a row, with a cell that is spelled badly."""
+    is_as_wide = len(cells) == width and any(map(is_like_a_number, cells))
+    if is_as_wide or (len(cells) > 1 and is_like_a_number(cells[0])):
+        raise not_a_number(line, _first_bad(cells), f"correct it, or {_AS_COMMENT}")
+
+
+def _require_no_short_header(line: Line, rows: Sequence[Sequence[str]], separator: str) -> None:
+    """Raise an error if the line above the rows may be a header with another number of columns."""
+    cells, width = line.cells(separator), len(rows[0])
+    count, labels = _named_width(cells), [x[0] for x in rows]
+    is_list = count > 1 and separator != " " and f"{separator} " not in line.text  # prose has a space there
+    lacks_index = 1 < count == width - 1 and len(rows) > 1 and (_counts(labels) or _counts(labels, 1))
+    has_commas = len(cells) == 1 and separator == "," and all(_is_one_number(x) for x in rows)
+    if is_list or lacks_index or has_commas:
+        raise BadLine(
+            line,
+            f"the header has {count} of the rows' {width} columns, as with decimal commas or an index; "
+            "name every column, or if the line is a title, start it with #",
+        )
+
+
+def _is_one_number(cells: Sequence[str]) -> bool:
+    """Return whether cells may be one number, split at a decimal comma or at separators of thousands."""
+    return bool(re.fullmatch(r"[-+]?(\d+,\d+([eE][-+]?\d+)?|\d{1,3}(,\d{3})+(\.\d+)?)", ",".join(cells)))
+
+
+def _require_no_split_numbers(lines: Sequence[Line], rows: Sequence[Sequence[str]], separator: str) -> None:
+    """Raise an error if zeros show that a separator is within a number, as in `1,05`, `-0,5` and `12 000`."""
+    for line, cells in zip(lines, rows):
+        for before, cell in pairwise(cells):
+            is_group = re.fullmatch(r"0\d\d(\.\d+)?", cell) and re.fullmatch(r"[-+]?[1-9]\d{0,2}", before)
+            is_fraction = separator == "," and len(cells) == 2 and _is_one_number(cells)
+            if is_group or (is_fraction and (before == "-0" or re.match(r"0\d", cell))):
+                raise BadLine(
+                    line,
+                    f"'{before}{separator}{cell}' may be one number, with a decimal comma or a separator of "
+                    "thousands; write numbers as 1234.5, or name the columns in a header",
+                )
+
+
+def _require_decimal_points(lines: Sequence[Line], rows: Sequence[Sequence[str]]) -> None:
+    """Raise an error if every point may separate thousands, as it does where semicolons separate cells."""
+    pointed = [(line, x) for line, cells in zip(lines, rows) for x in cells if "." in x]
+    if pointed and all(_THOUSANDS_BY_POINT.fullmatch(x) for _, x in pointed):
+        line, cell = pointed[0]
+        raise BadLine(
+            line,
+            f"between semicolons, the point in {cell!r} may be a separator of thousands; "
+            "leave those out, or separate the cells with commas",
+        )
+
+
+def _check_numbered_columns(line: Line, rows: Sequence[Sequence[str]], separator: str) -> str:
+    """Refuse `0,1,2` above floats, which is how pandas heads columns with no names, or return a warning.
+
+    A single column that starts with 0 is too common to refuse, so that gets the warning.
+    """
+    below = [number_in(x) for cells in rows[1:] for x in cells if x]
+    if not (below and _counts(rows[0])) or any(isinstance(x, int) for x in below):
+        return ""
+    if len(rows[0]) == 1:
+        return f"the 0 on line {line.number} is read as a number; if it is a header, start that line with #"
+    if separator == " ":
+        return ""
+    raise BadLine(line, f"this may be pandas's header or a row; write its 0 as 0.0, or {_AS_COMMENT}")

@@ -1,0 +1,159 @@
+"""Tables of numbers, as people and programs save them. Each is read rightly, or refused with its line."""
+
+import os
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from triton_einsum import EinsumError
+from triton_einsum.runtime.arrays.formats import table
+
+from .test_containers import command
+from .test_files import assert_same, folder, read, write  # noqa: F401
+
+A = np.array([[1.5, -2.0, 3.0], [4.0, 5.25, 6.0]])
+NAN = np.nan
+
+
+def read_text(text, encoding="utf-8"):
+    Path("a.csv").write_bytes(text.encode(encoding))
+    return read("a.csv")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "1.5, -2, 3\r4, 5.25, 6",
+        "  1.5   -2.0 3e0\n\n\t4 5.25 +6  # a remark\n",
+        "# savetxt\n% MATLAB\n1.5\t\N{MINUS SIGN}2\t0.3D+01\n4\t5.25\t6\n",
+        "\ufeffRun 7\r\na;b;c\r\ns;m;m\r\n1.5;-2;3\r\n4;5.25;6\r\n",
+        "Results, run 7\n1.5,-2,3\n4,5.25,6\n",
+        "sep=;\n1.5;-2;3;\n4;5.25;6;\n",
+        "Run 7,,,\n,,,\n,1.5,-2,3\n,4,5.25,6\n",
+        ",0,1,2\n7,1.5,-2.0,3.0\n3,4.0,5.25,6.0\n",
+        ",a,b,c\n2024-01-01,1.5,-2.0,3.0\n2024-01-02,4.0,5.25,6.0\n",
+        ",2019,2020,2021\nnorth,1.5,-2.0,3.0\nsouth,4.0,5.25,6.0\n",
+        '"","i","j","k, l"\n"1","1.5",-2,3\n"2",4,5.25,6\n',
+        "time (s)  x1  x2\n1.5 -2 3\n4 5.25 6\n",
+    ],
+)
+def test_one_table_in_many_forms(text):
+    assert_same(read_text(text), A)
+
+
+def test_a_header_in_another_encoding():
+    assert_same(read_text("°C;µm;ä\n1.5;-2;3\n4;5.25;6\n", "cp1252"), A)
+
+
+@pytest.mark.parametrize(
+    ("text", "wanted"),
+    [
+        ("j\n1\n2\n", [1, 2]),
+        ("1,2\n", [[1, 2]]),
+        ("0,1\n2,3\n", [[0, 1], [2, 3]]),
+        (",2,3\n4,,NA\n#N/A,8,9\n", [[NAN, 2, 3], [4, NAN, NAN], [NAN, 8, 9]]),
+        ("a,b\n1,\n2,\n", [[1, NAN], [2, NAN]]),
+        ("1,2,\n3,4,\n", [[1, 2], [3, 4]]),
+        ('1\n""\n3\n', [1, NAN, 3]),
+        (",a\n0,1.5\n1,\n", [1.5, NAN]),
+        ("True,FALSE\n", [[1, 0]]),
+        ("(1+2j) 3-4i 5\n", [[1 + 2j, 3 - 4j, 5]]),
+    ],
+)
+def test_shapes_gaps_and_dtypes(text, wanted):
+    assert_same(read_text(text), np.array(wanted))
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("1,2,3\n4,5,6\n7,8\n", "line 3: it has 2 cells, but line 1 has 3"),
+        ("a;b\n1,5;2,5\n3,5;4\n", "line 2: '1,5' has a decimal comma"),
+        ("1,5;2,5\n3;4\n", "line 1: '1,5' has a decimal comma"),
+        ("1\n2,5\n", "line 2: '2,5' has a decimal comma"),
+        ("1,5\t2\n", "line 1: '1,5' has a decimal comma"),
+        ("value\n1,5\n2,25\n", "line 1: the header has 1 of the rows' 2 columns"),
+        ("a,b\n1,5,2,5\n", "line 1: the header has 2 of the rows' 4 columns"),
+        ("1,5\n2,05\n", "line 2: '2,05' may be one number"),
+        ("1 500\n12 000\n", "line 2: '12 000' may be one number"),
+        ('"1,234.5",2\n3,4\n', "line 1: '1,234.5' has .* thousands"),
+        ("1 234\t5\n", "line 1: '1 234' has .* thousands"),
+        ("1.234;5\n", "line 1: .* thousands"),
+        ("1,x\n2,3\n", "line 1: 'x' is not a number"),
+        ("$1,$2\n3,4\n", r"line 1: '\$1' is not a number"),
+        ("1,2\n#DIV/0!,3\n", "line 2: '#DIV/0!' is not a number"),
+        ("1,2\n1_0,3\n", "line 2: '1_0' is not a number"),
+        ("name,a\nx,1\ny,2\n", "line 2: 'x' is not a number"),
+        ("1,2\nTotal,3\n", "line 2: 'Total' is not a number"),
+        ("1,2\n,\n3,4\n", "line 2: an empty row"),
+        ("1\n\n3\n", "line 2: an empty row"),
+        ("0,1\n0.5,2.0\n", "line 1: this may be pandas's header"),
+        (",5,6\n0,1,2\n1,3,4\n", "line 1: this may be a header above an index"),
+        ("a b\n1 0.5 2\n2 0.5 3\n", "line 1: the header has 2 of the rows' 3 columns"),
+        (f"1\n{2**64}\n", "line 2: .* 64 bits"),
+        (f"-1\n{2**63}\n", "line 2: .* 64 bits"),
+        (f"1,\n{2**53 + 1},2\n", "would round"),
+        ("a,b\n", "no row of numbers"),
+    ],
+)
+def test_what_is_ambiguous_or_ragged(text, said):
+    with pytest.raises(EinsumError, match=f"^a.csv.*{said}"):
+        read_text(text)
+
+
+def test_utf16_is_named():
+    with pytest.raises(EinsumError, match="UTF-16"):
+        read_text("1\t2\n", "utf-16")
+
+
+@pytest.mark.parametrize(("text", "said"), [("1,2\n,\n", "from line 2 on"), ("0\n0.5\n", "0 on line 1")])
+def test_a_doubtful_line_gets_a_warning(text, said):
+    Path("a.csv").write_text(text)
+    assert said in command("show", "a.csv").stderr
+
+
+@pytest.mark.parametrize("suffix", ["csv", "tsv", "txt"])
+@pytest.mark.parametrize(
+    "array",
+    [
+        np.array([[0, 1], [2**63 - 1, -(2**63)]]),
+        np.array([2**64 - 1, 0], np.uint64),
+        np.array([[NAN, np.inf, -np.inf], [0.1, -0.0, 5e-324]]),
+        np.array([[0.0, 1.0], [1e22, 1.234]]),
+        np.array([[1j, complex(-0.0, -0.0)], [complex(NAN, np.inf), complex(0, NAN)]]),
+        np.array([[True, False], [False, False]]),
+    ],
+    ids=lambda x: x.dtype.name,
+)
+def test_our_own_text_reads_back_exactly(array, suffix):
+    write(f"a.{suffix}", array)
+    assert_same(read(f"a.{suffix}"), array.astype(np.int64) if array.dtype == bool else array)
+
+
+def test_a_long_table_from_a_pipe_whose_last_row_changes_its_dtype(monkeypatch):
+    monkeypatch.setattr(table, "IN_MEMORY", 1000)
+    wanted = np.arange(80_000.0).reshape(-1, 2)
+    text = "".join(f"{a:.0f},{b:.0f}\n" for a, b in wanted) + "0.5,\n"
+    os.mkfifo("x")
+    threading.Thread(target=Path("x").write_text, args=(text,), daemon=True).start()
+    assert_same(read("x"), np.vstack([wanted, [0.5, NAN]]))
+
+
+def test_tables_in_globs_blocks_and_programs():
+    write("t1.csv", A)
+    write("t2.csv", 2 * A)
+    assert_same(read("t?.csv[:,1]"), np.stack([A[1], 2 * A[1]]))
+    command("eval", "s[i] = a[i,j]", "a=t1.csv", "-o", "s=t1.csv", "--device", "cpu")
+    assert_same(read("t1.csv"), A.sum(1))
+
+
+def test_text_past_a_limit_is_refused(monkeypatch):
+    Path("a.csv").write_text("1,2\n" * 2000)
+    os.truncate("a.csv", 1 << 40)
+    with pytest.raises(EinsumError, match="limit of 256"):
+        read("a.csv")
+    monkeypatch.setattr(table, "_LONGEST_LINE", 10)
+    with pytest.raises(EinsumError, match="line 2: it is over the limit"):
+        read_text("1\n" + "1," * 10)
