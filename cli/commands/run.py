@@ -15,10 +15,10 @@ from ..request import request_from
 def command(**given: Any) -> int:
     """Compute EQUATION on the INPUTs.
 
-    An INPUT is a .npy file, FILE:NAME for an array in an .npz, .safetensors or .h5 file, or - for
-    standard input. A quoted glob stacks its files along a new first axis. An input or an output may end in a
-    sub-block, such as [:10,10:]. With {k} in a NAME, the job runs for every match. With no -o or --format, a
-    terminal gets a summary and a pipe gets .npy bytes.
+    An INPUT is a .npy file, a table of numbers, FILE:NAME for an array in an .npz, .safetensors, .h5, .nc,
+    .zarr, .pt or .mat file, or - for standard input. A quoted glob stacks its files along a new first axis.
+    An input or an output may end in a sub-block, such as [:10,10:]. With {k} in a NAME, the job runs for
+    every match. With no -o or --format, a terminal gets a summary and a pipe gets .npy bytes.
 
     \b
     Examples:

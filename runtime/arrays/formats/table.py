@@ -50,7 +50,9 @@ def read(
                     "no row of numbers; save it with numpy.save"
                 )
             numbers = _Numbers(layout, spool)
-            numbers.parse(x for x in chain(head, lines) if x.number >= layout.first.number)
+            numbers.parse(
+                x for x in chain(head, lines) if x.number > (layout.header_end or layout.first.number - 1)
+            )
             table = numbers.as_source(name, workspace, in_file)
         except (BadLine, csv.Error) as error:
             raise EinsumError(f"{name}, {error}") from None
@@ -115,8 +117,8 @@ class _Numbers:
         self._too_large: BadLine | None = None  # the error if they do not fit one dtype, and all are integers
 
     def parse(self, lines: Iterable[Line]) -> None:
-        """Parse the rows, from the first on."""
-        _, separator, width, has_index, _, _ = self._layout
+        """Parse the lines under the header."""
+        _, separator, width, has_index, *_ = self._layout
         rows: list[Line] = []
         cells: list[str] = []
         empty: Line | None = None  # a line since the last row that may be a row of gaps
@@ -125,6 +127,9 @@ class _Numbers:
                 if width == 1 or (separator != " " and separator in line.text):
                     empty = empty or line
                 continue
+            if empty and line.number == self._layout.first.number:
+                self._pass_over(empty)
+                empty = None
             if empty:
                 raise BadLine(
                     empty, "an empty row may be a gap or nothing; delete it, or write nan in its cells"
@@ -140,7 +145,10 @@ class _Numbers:
                 rows, cells = [], []
         self._add(rows, cells)
         if empty and empty.text.strip(" "):
-            self.warning = f"the empty rows from line {empty.number} on are passed over; for gaps, write nan"
+            self._pass_over(empty)
+
+    def _pass_over(self, empty: Line) -> None:
+        self.warning = f"the empty row on line {empty.number} is passed over; if it is a gap, write nan"
 
     def _ragged(self, line: Line, cells: list[str]) -> BadLine:
         first, separator, width, *_ = self._layout
@@ -198,6 +206,8 @@ class _Numbers:
         used = np.flatnonzero(self._is_used)
         kept = slice(used[0], used[-1] + 1) if used.size else slice(None)
         has_gaps, width = self._gaps[kept].any(), len(self._gaps[kept])
+        if width < self._columns and not self._layout.names:
+            self.warning = "an empty first or last column is passed over; if it is one of gaps, write nan"
         is_integral = self._kinds == {int}
         if is_integral and self._too_large:
             raise self._too_large

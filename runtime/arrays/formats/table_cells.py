@@ -14,7 +14,7 @@ GAPS = frozenset({"", "NA", "N/A", "n/a", "#N/A", "NULL", "null", "None", "<NA>"
 _BOOLEANS = {"false": 0, "true": 1}
 _FORTRAN_EXPONENT = re.compile(r"(?<=[\d.])[dD](?=[-+]\d+$)")  # 1.5D+03
 _IMAGINARY_UNIT = re.compile(r"(?<=[\d.fnN])[ij](?=\)?$)")  # after a number: 2j, infj, and MATLAB's 2i
-_LIKE_A_NUMBER = re.compile(r"\W*\d")
+_LIKE_A_NUMBER = re.compile(r"\W*\d|.*\s[-+]?\d+[.,]\d+$")
 _GROUPED = re.compile(r"[-+]?\d+([.,'’\s\ufffd]\d+)+([eE][-+]?\d+)?")
 # A spreadsheet's errors start with # too, and stand in place of numbers: #N/A, #DIV/0!, #NAME?, ####.
 _HASH = r"#(?!N/A|NV\b|[A-Z/0]+[!?]|#+[,;\t])"
@@ -79,7 +79,7 @@ def is_value(cell: str) -> bool:
 
 
 def is_like_a_number(cell: str) -> bool:
-    """Return whether a cell starts as a number does, like `1,5`, `$3`, `12 kg` and `#DIV/0!`."""
+    """Return whether a cell may be a number spelled badly: `1,5`, `$3`, `12 kg`, `USD 1.5` or `#DIV/0!`."""
     return bool(_LIKE_A_NUMBER.match(cell)) or cell.startswith("#") or number_in(cell) is not None
 
 

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from itertools import pairwise, takewhile
 from typing import NamedTuple
 
+from ....planner.text import shorten
 from .table_cells import SEPARATORS, BadLine, Line, is_like_a_number, is_value, not_a_number, number_in
 
 _NO_NAME = ("", "Unnamed: 0")  # of pandas's index, and of that column once pandas has read and saved it again
@@ -24,6 +25,7 @@ class Layout(NamedTuple):
     width: int  # the cells in each row, with any index
     has_index: bool  # whether the first cell of each row is a label
     names: Sequence[str]  # the header's cells, or none
+    header_end: int = 0  # the number of the header's last line
     warning: str = ""
 
 
@@ -76,23 +78,28 @@ def _layout_from(above: Sequence[Line], lines: Sequence[Line], separator: str) -
     rows = [x.cells(separator) for x in lines]
     is_under_header = above and _names_no_index(above[-1].cells(separator), rows[0])
     if not is_under_header and _is_header_of_numbers(lines[0], rows):
-        return Layout(lines[1], separator, len(rows[0]), has_index=True, names=rows[0])
+        return Layout(lines[1], separator, len(rows[0]), True, rows[0], header_end=lines[0].number)
     width = len(rows[0])
     # The headers are the lines of words just above the rows, such as names and then units.
     split = [(x, x.cells(separator)) for x in reversed(above)]
     headers = [x for _, x in takewhile(lambda x: _is_header(x[1], rows[0]), split)]
     for line, cells in reversed(split) if not headers else ():
         _require_title(line, cells, width)
-    has_index = bool(headers) and all(_names_no_index(x, rows[0]) for x in headers)
+    has_index = bool(headers) and _names_no_index(headers[-1], rows[0])
     layout = Layout(lines[0], separator, width, has_index, headers[-1] if headers else ())
     if separator == ";":
         _require_decimal_points(lines, [x[has_index:] for x in rows])
     if headers:
-        return layout
+        return layout._replace(header_end=above[-1].number)
     if above:
         _require_no_short_header(above[-1], rows, separator)
     if separator in ", ":
         _require_no_split_numbers(lines, rows, separator)
+    if separator == "," and all(map(_is_one_number, rows)):  # as our own output of integers may be
+        return layout._replace(
+            warning=f"{shorten(lines[0].text)!r} on line {lines[0].number} is read as {width} numbers; "
+            "if it is one, write it as 1234.5"
+        )
     return layout._replace(warning=_check_numbered_columns(lines[0], rows, separator))
 
 
@@ -128,6 +135,7 @@ def _is_header_of_numbers(line: Line, rows: Sequence[Sequence[str]]) -> bool:
 
 def _require_title(line: Line, cells: Sequence[str], width: int) -> None:
     """Raise an error if a line above the rows may itself be a row, with a cell that is spelled badly."""
+    cells = [line.text.strip()] if width == 1 else cells
     is_as_wide = len(cells) == width and any(map(is_like_a_number, cells))
     if is_as_wide or (len(cells) > 1 and is_like_a_number(cells[0])):
         raise not_a_number(line, _first_bad(cells), f"correct it, or {_AS_COMMENT}")

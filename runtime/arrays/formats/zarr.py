@@ -92,6 +92,7 @@ def _variable(path: str, member: str, name: str = "") -> Variable | None:
     if file is None:
         return None
     status = os.stat(file)
+    _require_no_pickle(file, name)
     with _opened(folder) as array:
         if array.dtype.kind in "STU":
             raise NotAnArray(f"{name} holds text, not numbers")
@@ -101,7 +102,6 @@ def _variable(path: str, member: str, name: str = "") -> Variable | None:
                 f"{name} has chunks of {show_bytes(size)}, and the limit is {show_bytes(_LARGEST_CHUNK)}; "
                 "save it with smaller chunks"
             )
-        _require_no_pickle(array, name)
         stored = LibraryArray(
             file,
             "/".join(parts),
@@ -117,9 +117,12 @@ def _variable(path: str, member: str, name: str = "") -> Variable | None:
         return Variable(stored, dimensions, _attributes(array))
 
 
-def _require_no_pickle(array: Any, name: str) -> None:
+def _require_no_pickle(file: str, name: str) -> None:
     """Refuse numcodecs' codec `pickle`, which version 2 can name for any array, and which runs code."""
-    if any(getattr(x, "codec_id", "") == "pickle" for x in (*array.filters, *array.compressors)):
+    described = read_json(file)
+    with parsing(os.path.dirname(file), "Zarr store"):
+        codecs = [x["id"] for x in (*(described.get("filters") or ()), described.get("compressor")) if x]
+    if "pickle" in codecs:
         raise NotAnArray(f"{name} has pickled chunks, which are never unpickled; save it with another codec")
 
 

@@ -227,7 +227,7 @@ def test_a_checkpoint_sees_a_changed_chunk():
 
 def test_zarr_stores_that_are_refused():
     zarr.create_array("pickled", data=A, compressors=numcodecs.Pickle(), zarr_format=2)
-    assert_refused("never unpickled|unsupported", "show", "pickled")
+    assert_refused("never unpickled", "show", "pickled")
     zarr.create_array("large", shape=(1 << 30,), chunks=(1 << 30,), dtype="f4")
     assert_refused("limit is 2", "show", "large")
     save_zarr("a.zarr")

@@ -33,6 +33,7 @@ def read_text(text, encoding="utf-8"):
         "sep=;\n1.5;-2;3;\n4;5.25;6;\n",
         "Run 7,,,\n,,,\n,1.5,-2,3\n,4,5.25,6\n",
         ",0,1,2\n7,1.5,-2.0,3.0\n3,4.0,5.25,6.0\n",
+        ",a,b,c\nrow,s,m,m\n0,1.5,-2,3\n1,4,5.25,6\n",
         ",a,b,c\n2024-01-01,1.5,-2.0,3.0\n2024-01-02,4.0,5.25,6.0\n",
         ",2019,2020,2021\nnorth,1.5,-2.0,3.0\nsouth,4.0,5.25,6.0\n",
         '"","i","j","k, l"\n"1","1.5",-2,3\n"2",4,5.25,6\n',
@@ -81,6 +82,7 @@ def test_shapes_gaps_and_dtypes(text, wanted):
         ('"1,234.5",2\n3,4\n', "line 1: '1,234.5' has .* thousands"),
         ("1 234\t5\n", "line 1: '1 234' has .* thousands"),
         ("1.234;5\n", "line 1: .* thousands"),
+        ("USD 1.5\n2\n", "line 1: 'USD 1.5' is not a number"),
         ("1,x\n2,3\n", "line 1: 'x' is not a number"),
         ("$1,$2\n3,4\n", r"line 1: '\$1' is not a number"),
         ("1,2\n#DIV/0!,3\n", "line 2: '#DIV/0!' is not a number"),
@@ -108,7 +110,16 @@ def test_utf16_is_named():
         read_text("1\t2\n", "utf-16")
 
 
-@pytest.mark.parametrize(("text", "said"), [("1,2\n,\n", "from line 2 on"), ("0\n0.5\n", "0 on line 1")])
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("1,2.5\n,\n", "empty row on line 2"),
+        ("a\n\n1\n", "empty row on line 2"),
+        ("0\n0.5\n", "0 on line 1"),
+        ("1,5\n2,25\n", "'1,5' on line 1 is read as 2"),
+        ("1.5,\n2,\n", "last column"),
+    ],
+)
 def test_a_doubtful_line_gets_a_warning(text, said):
     Path("a.csv").write_text(text)
     assert said in command("show", "a.csv").stderr
