@@ -15,7 +15,7 @@ from ..request import Request, request_from
 def command(**given: Any) -> int:
     """Compute the gradients of EQUATION, or of a program, for its INPUTs, as torch's autograd defines them.
 
-    A lone -o that names a container, such as an .npz or .h5 file, gets every gradient, under its input's name.
+    A lone -o that names a container, such as an .npz file, gets every gradient, under its input's name.
     If there are several, each such file gets its own gradient under that name.
 
     \b

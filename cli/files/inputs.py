@@ -287,7 +287,8 @@ class Inputs(ExitStack):
         with _file(path) as file:
             status = os.fstat(file.fileno())
             start = file.read(MAGIC_BYTES)
-            if not starts_npy(start):
+            # Text under one of NumPy's suffixes is a file that was saved wrongly, and is reported as such.
+            if not (starts_npy(start) or path.lower().endswith((".npy", ".npz"))):
                 return self._table(file, start, path, shown)
             header = read_header(file, start, shown)
             header.require(status.st_size - file.tell())

@@ -172,7 +172,10 @@ def _target_by_suffix(name: str) -> OutputTarget | None:
 
 
 def _check_creatable(name: str) -> None:
-    """Raise an error if a name looks like a member of a format that cannot be created."""
+    """Raise an error if a name looks like a member that cannot be created."""
+    folder = os.path.dirname(name)
+    if not suffix_of(name) and os.path.isdir(folder) and (kind := container_at(folder)):
+        raise EinsumError(f"cannot write {name}: {folder} is {FORMATS[kind].title}, which is not added to")
     match = _LIKE_A_MEMBER.fullmatch(name)
     if not match:
         return

@@ -91,7 +91,9 @@ def read_header(stream: IO[bytes], magic: bytes, name: str) -> NpyHeader:
     if not magic:
         raise EinsumError(f"{name} is empty; it should hold an array saved with numpy.save")
     if not starts_npy(magic):
-        raise EinsumError(f"{name} is not a .npy array; save it with numpy.save")
+        raise EinsumError(
+            f"{name} is not a .npy file or another format that is read; save it with numpy.save"
+        )
     version = tuple(magic[len(MAGIC) :])
     if len(version) == 2 and version not in ((1, 0), (2, 0), (3, 0)):
         raise EinsumError(f"{name} has unknown .npy version {version[0]}.{version[1]}; save it again")

@@ -113,7 +113,7 @@ def test_each_mention_of_a_pipe_takes_the_next_array(folder):
         (npy(A)[:-1], "truncated"),
         (npy(A)[:30], "truncated"),
         (npy(A)[:4], "truncated"),
-        (b"some words\n", "is not a .npy"),
+        (b"1,2,3\n", "is not a .npy"),
         (npy(A.astype(object)), "never unpickled"),
         (npy(A.astype(str)), "unsupported dtype"),
         (npy(A.astype(np.longdouble)), "unsupported dtype"),

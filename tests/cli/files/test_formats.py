@@ -247,6 +247,7 @@ def test_a_store_is_written_whole_and_once(monkeypatch):
     assert (read("two.zarr:g/s").shape, read("two.zarr:e").shape) == ((), (0, 2))
     for output in ("one.zarr", "two.zarr:x", "two.zarr:e[0]"):
         assert_refused("neither added to nor replaced", "random", "2", "-o", output)
+    assert_refused("not added to", "random", "2", "-o", "two.zarr/x")
     assert_refused("cannot be a name", "random", "2", "-o", "new.zarr:../x")
     assert_refused("bfloat16", "random", "2:bfloat16", "-o", "new.zarr:x")
     assert_refused("same output", "random", "2", "2", "-o", "new.zarr", "-o", "new.zarr:x")
