@@ -9,6 +9,7 @@ import re
 import stat
 from collections.abc import Hashable, Iterable, Sequence
 from itertools import chain
+from pathlib import Path
 from typing import NamedTuple
 
 from ...planner.errors import EinsumError
@@ -133,10 +134,21 @@ def is_stream(path: str) -> bool:
 
 def array_target(name: str) -> OutputTarget:
     """Parse an output that is a file or a member. An existing file goes by content, a new one by suffix."""
+    _check_outside_stores(name)
     if target := _target_by_content(name) or _target_by_suffix(name):
         return target
     _check_creatable(name)
     return OutputTarget(name)
+
+
+def _check_outside_stores(name: str) -> None:
+    """Raise an error if a file could be taken for a chunk or the metadata of a store that it lies in."""
+    if re.fullmatch(r"\d*", suffix_of(name)) or os.path.basename(name) == "zarr.json":
+        for folder in Path(os.path.abspath(name)).parents:
+            if folder.is_dir() and (kind := container_at(str(folder))):
+                raise EinsumError(
+                    f"cannot write {name}: {folder} is {FORMATS[kind].title}, which is not added to"
+                )
 
 
 def _target_by_content(name: str) -> OutputTarget | None:
@@ -173,9 +185,6 @@ def _target_by_suffix(name: str) -> OutputTarget | None:
 
 def _check_creatable(name: str) -> None:
     """Raise an error if a name looks like a member that cannot be created."""
-    folder = os.path.dirname(name)
-    if not suffix_of(name) and os.path.isdir(folder) and (kind := container_at(folder)):
-        raise EinsumError(f"cannot write {name}: {folder} is {FORMATS[kind].title}, which is not added to")
     match = _LIKE_A_MEMBER.fullmatch(name)
     if not match:
         return

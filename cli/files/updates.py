@@ -30,7 +30,7 @@ from .inputs import Inputs, probing
 from .names import Name, readings
 from .origins import FileVersion
 from .quantized import require_unscaled_target
-from .targets import OutputTarget, array_target
+from .targets import OutputTarget, array_target, names_format, suffix_of
 
 _LIKE_AN_INDEX = re.compile(r"[-+\d\s:,.…\[\]]+")
 
@@ -107,6 +107,8 @@ def _existing_array(stem: str, text: str) -> OutputTarget | None:
     target = array_target(stem)
     if not target.member and stem.lower().endswith(".npy"):
         raise EinsumError(f"cannot write {text}: there is no array {stem} to write a block of; make it first")
+    if not target.member and os.path.isfile(stem) and names_format(suffix_of(stem)):
+        raise EinsumError(f"cannot write {text}: {stem} takes no block; write all of it, or use a .npy file")
     if not (target.member and os.path.isfile(target.path)):
         return None
     with probing() as inputs:

@@ -60,6 +60,11 @@ FORMATS = {
     "hdf4": Format("an HDF4 file", (b"\x0e\x03\x13\x01",), advice="convert it with h4toh5"),
     "gguf": Format("a GGUF file", (b"GGUF",), advice="save its tensors as safetensors"),
     "fits": Format("a FITS file", (b"SIMPLE  =",), advice="save its arrays with numpy.savez"),
+    # Each of these two would pass for a table, with its headers for comments.
+    "mtx": Format(
+        "a Matrix Market file", (b"%%MatrixMarket",), advice="save the dense array with numpy.save"
+    ),
+    "octave": Format("an Octave text file", (b"# Created by Octave",), advice="save it with -v7"),
     "arrow": Format(
         "a Parquet or Arrow file", (b"PAR1", b"ARROW1"), advice="save its columns with numpy.savez"
     ),

@@ -97,7 +97,7 @@ def members(path: str) -> list[str]:
     """Return the numeric variables and fields, as for version 7.3."""
     identity, found = identity_at(path), []
     for variable, (_, kind) in _directory(path, identity).items():
-        if kind == "struct":
+        if kind in ("struct", "logical"):  # SciPy's list calls a sparse matrix of bools logical too
             found += [
                 x for x, own in _described(path, identity, variable).items() if isinstance(own, Operand)
             ]

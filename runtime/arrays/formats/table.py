@@ -24,7 +24,7 @@ from ..file_array import FileArray
 from ..workspace import Workspace
 from .containers import HEAD_BYTES
 from .npy import IN_MEMORY, read_exactly
-from .table_cells import GAPS, BadLine, Line, not_a_number, number_in, without_comment
+from .table_cells import GAPS, BadLine, Line, is_value, not_a_number, number_in, without_comment
 from .table_layout import Layout, layout_of
 
 _LARGEST_TABLE = 256 << 20  # bytes of text. Parsing more takes minutes, and would on every run
@@ -56,7 +56,7 @@ def read(
             table = numbers.as_source(name, workspace, in_file)
         except (BadLine, csv.Error) as error:
             raise EinsumError(f"{name}, {error}") from None
-    return table, numbers.warning and f"in {name}, {numbers.warning}"
+    return table, f"in {name}, {'. Also, '.join(numbers.warnings)}" if numbers.warnings else ""
 
 
 def _copy_text(stream: IO[bytes], start: bytes, copy: IO[bytes], name: str) -> None:
@@ -79,7 +79,7 @@ def _copy_text(stream: IO[bytes], start: bytes, copy: IO[bytes], name: str) -> N
 
 
 def _lines(text: IO[str]) -> Iterator[Line]:
-    """Yield each line that is not a comment."""
+    """Yield each line. A comment's has no text."""
     for number in count(1):
         read = text.readline(_LONGEST_LINE + 1)
         if not read:
@@ -87,15 +87,16 @@ def _lines(text: IO[str]) -> Iterator[Line]:
         if len(read) > _LONGEST_LINE:
             raise BadLine(Line(number, ""), f"it is over the limit of {_LONGEST_LINE:,} characters")
         read = read.removesuffix("\n")
-        if (kept := without_comment(read)) or not read:
-            yield Line(number, kept)
+        kept = without_comment(read)
+        yield Line(number, kept, "" if kept else read)
 
 
 def _head(lines: Iterator[Line]) -> Iterator[Line]:
-    characters = 0
-    for seen, line in enumerate(lines, 1):
-        yield line
-        characters += len(line.text)
+    characters = seen = 0
+    for line in lines:
+        if not line.comment or len(line.comment) + characters < _CHARACTERS_SEEN:
+            yield line
+        characters, seen = characters + len(line.text or line.comment), seen + (not line.comment)
         if seen >= _LINES_SEEN or (seen > 2 and characters > _CHARACTERS_SEEN):  # a header, and two rows
             return
 
@@ -105,7 +106,7 @@ class _Numbers:
 
     def __init__(self, layout: Layout, spool: IO[bytes]) -> None:
         self._layout, self._spool = layout, spool
-        self.warning = layout.warning
+        self.warnings = [layout.warning] if layout.warning else []
         self._columns = layout.width - layout.has_index
         self._rows = self._batches = 0
         self._gaps = np.zeros(self._columns, np.int64)  # in each column
@@ -123,11 +124,15 @@ class _Numbers:
         cells: list[str] = []
         empty: Line | None = None  # a line since the last row that may be a row of gaps
         for line in lines:
+            if line.comment:
+                self._require_comment(line)
+                continue
             if line.is_blank:
                 if width == 1 or (separator != " " and separator in line.text):
                     empty = empty or line
                 continue
-            if empty and line.number == self._layout.first.number:
+            # A title may be followed by an empty line, and in one column it looks like a header.
+            if empty and not empty.text.strip() and line.number == self._layout.first.number:
                 self._pass_over(empty)
                 empty = None
             if empty:
@@ -147,8 +152,17 @@ class _Numbers:
         if empty and empty.text.strip(" "):
             self._pass_over(empty)
 
+    def _require_comment(self, line: Line) -> None:
+        """Raise an error if a comment may be a row whose label starts as one does, such as `% female`."""
+        if self._layout.has_index:
+            cells = Line(line.number, line.comment).cells(self._layout.separator)
+            if len(cells) == self._layout.width and all(map(is_value, cells[1:])):
+                raise BadLine(line, "this may be a comment or a row; delete it, or change its label")
+
     def _pass_over(self, empty: Line) -> None:
-        self.warning = f"the empty row on line {empty.number} is passed over; if it is a gap, write nan"
+        self.warnings.append(
+            f"the empty row on line {empty.number} is passed over; if it is a gap, write nan"
+        )
 
     def _ragged(self, line: Line, cells: list[str]) -> BadLine:
         first, separator, width, *_ = self._layout
@@ -207,7 +221,7 @@ class _Numbers:
         kept = slice(used[0], used[-1] + 1) if used.size else slice(None)
         has_gaps, width = self._gaps[kept].any(), len(self._gaps[kept])
         if width < self._columns and not self._layout.names:
-            self.warning = "an empty first or last column is passed over; if it is one of gaps, write nan"
+            self.warnings.append("an empty first or last column is passed over; if it has gaps, write nan")
         is_integral = self._kinds == {int}
         if is_integral and self._too_large:
             raise self._too_large

@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ....planner.errors import EinsumError
@@ -16,9 +17,12 @@ _FORTRAN_EXPONENT = re.compile(r"(?<=[\d.])[dD](?=[-+]\d+$)")  # 1.5D+03
 _IMAGINARY_UNIT = re.compile(r"(?<=[\d.fnN])[ij](?=\)?$)")  # after a number: 2j, infj, and MATLAB's 2i
 _LIKE_A_NUMBER = re.compile(r"\W*\d|.*\s[-+]?\d+[.,]\d+$")
 _GROUPED = re.compile(r"[-+]?\d+([.,'’\s\ufffd]\d+)+([eE][-+]?\d+)?")
-# A spreadsheet's errors start with # too, and stand in place of numbers: #N/A, #DIV/0!, #NAME?, ####.
-_HASH = r"#(?!N/A|NV\b|[A-Z/0]+[!?]|#+[,;\t])"
-_COMMENT = re.compile(rf'^[\s"]*({_HASH}|%|//).*|(?<![,;\s])\s+{_HASH}.*')
+_LIKE_A_GAP = re.compile(r"[-?.*]{1,2}|na|nil|missing", re.IGNORECASE)
+# A spreadsheet's errors start with # too, in any language, and stand in place of numbers: #N/A, #DIV/0!,
+# ####.
+_HASH = r"#(?![¡¿]?[^\W\da-z_]+(/\w|[!?])|NV\b|#+[,;\t])"
+# A comment that ends a line follows a number, since a name may be such as `Run #1`.
+_COMMENT = re.compile(rf'^[ "]*({_HASH}|%|//).*|(?:(?<=[\d.)])|(?<=nan|inf))\s+{_HASH}.*')
 
 
 class Line(NamedTuple):
@@ -26,6 +30,7 @@ class Line(NamedTuple):
 
     number: int  # counted from 1
     text: str
+    comment: str = ""  # all of the line, if that is a comment
 
     def cells(self, separator: str) -> list[str]:
         """Split the line. A run of spaces is one separator, and a cell may be in double quotes."""
@@ -52,7 +57,7 @@ class BadLine(EinsumError):
 
 
 def without_comment(text: str) -> str:
-    """Return a line without a comment, which is all of it after a first #, % or //, or its end from ` #`."""
+    """Return a line without a comment, which starts the line with #, % or //, or follows a number with #."""
     return _COMMENT.sub("", text) if "#" in text or "%" in text or "//" in text else text
 
 
@@ -81,6 +86,11 @@ def is_value(cell: str) -> bool:
 def is_like_a_number(cell: str) -> bool:
     """Return whether a cell may be a number spelled badly: `1,5`, `$3`, `12 kg`, `USD 1.5` or `#DIV/0!`."""
     return bool(_LIKE_A_NUMBER.match(cell)) or cell.startswith("#") or number_in(cell) is not None
+
+
+def are_like_gaps(cells: Sequence[str]) -> bool:
+    """Return whether cells may be a row of gaps that are spelled badly, as `-` or `?`."""
+    return any(cells) and all(not x or _LIKE_A_GAP.fullmatch(x) for x in cells)
 
 
 def not_a_number(line: Line, cell: str, advice: str = "") -> BadLine:

@@ -10,7 +10,16 @@ from itertools import pairwise, takewhile
 from typing import NamedTuple
 
 from ....planner.text import shorten
-from .table_cells import SEPARATORS, BadLine, Line, is_like_a_number, is_value, not_a_number, number_in
+from .table_cells import (
+    SEPARATORS,
+    BadLine,
+    Line,
+    are_like_gaps,
+    is_like_a_number,
+    is_value,
+    not_a_number,
+    number_in,
+)
 
 _NO_NAME = ("", "Unnamed: 0")  # of pandas's index, and of that column once pandas has read and saved it again
 _AS_COMMENT = "if the line is a title or a header, start it with #"
@@ -36,7 +45,7 @@ def layout_of(lines: Sequence[Line]) -> Layout | None:
         for separator in _separators_of(line):
             cells = line.cells(separator)
             is_labelled = place > 0 and _names_no_index(lines[place - 1].cells(separator), cells)
-            if any(cells) and all(map(is_value, cells[is_labelled:])):
+            if (any(cells) or line.text == '""') and all(map(is_value, cells[is_labelled:])):
                 return _layout_from(lines[:place], lines[place:], separator)
     # The last such line is the likeliest to be a row, since a title may have a number in it.
     split = [(x, x.cells(_separators_of(x)[0])) for x in lines]
@@ -76,7 +85,7 @@ def _counts(cells: Sequence[str], start: int = 0) -> bool:
 def _layout_from(above: Sequence[Line], lines: Sequence[Line], separator: str) -> Layout:
     """Return the layout, given the lines above the first line of numbers, and the lines from that on."""
     rows = [x.cells(separator) for x in lines]
-    is_under_header = above and _names_no_index(above[-1].cells(separator), rows[0])
+    is_under_header = above and _is_header(above[-1].cells(separator), rows[0])
     if not is_under_header and _is_header_of_numbers(lines[0], rows):
         return Layout(lines[1], separator, len(rows[0]), True, rows[0], header_end=lines[0].number)
     width = len(rows[0])
@@ -89,18 +98,25 @@ def _layout_from(above: Sequence[Line], lines: Sequence[Line], separator: str) -
     layout = Layout(lines[0], separator, width, has_index, headers[-1] if headers else ())
     if separator == ";":
         _require_decimal_points(lines, [x[has_index:] for x in rows])
+    if has_index and not rows[0][0]:
+        raise BadLine(lines[0], "this has no label, so it may be a second header; delete it, or give it one")
     if headers:
+        if separator == "," and ", " in above[-1].text and all(map(_is_one_number, rows)):
+            raise _may_be_one_number(lines[0], lines[0].text)  # the header may be such as `Price, EUR`
         return layout._replace(header_end=above[-1].number)
     if above:
-        _require_no_short_header(above[-1], rows, separator)
+        _require_no_short_header(above[-1], lines, separator)
     if separator in ", ":
         _require_no_split_numbers(lines, rows, separator)
-    if separator == "," and all(map(_is_one_number, rows)):  # as our own output of integers may be
+    if separator == "," and all(map(_is_one_number, rows)):
+        if any("." in x[-1] for x in rows):
+            raise _may_be_one_number(lines[0], lines[0].text)
+        # Two columns of integers are too common to refuse, and our own output has them.
         return layout._replace(
             warning=f"{shorten(lines[0].text)!r} on line {lines[0].number} is read as {width} numbers; "
             "if it is one, write it as 1234.5"
         )
-    return layout._replace(warning=_check_numbered_columns(lines[0], rows, separator))
+    return layout._replace(warning=_check_numbered_columns(lines[0], rows))
 
 
 def _is_header(cells: Sequence[str], row: Sequence[str]) -> bool:
@@ -109,7 +125,7 @@ def _is_header(cells: Sequence[str], row: Sequence[str]) -> bool:
         return True
     fits = _named_width(row) <= len(cells) and _named_width(cells) <= len(row)
     is_title = len(cells) > 1 and _named_width(cells) == 1 < _named_width(row)
-    return fits and not is_title and not any(map(is_like_a_number, cells))
+    return fits and not (is_title or any(map(is_like_a_number, cells)) or are_like_gaps(cells))
 
 
 def _is_header_of_numbers(line: Line, rows: Sequence[Sequence[str]]) -> bool:
@@ -121,32 +137,33 @@ def _is_header_of_numbers(line: Line, rows: Sequence[Sequence[str]]) -> bool:
         return False
     if not any(map(is_value, labels)) and not any(re.fullmatch(r"[-+\d.,]+(?<!-\d\d)", x) for x in labels):
         return True
-    is_numbered, is_counted = _counts(rows[0][1:]), _counts(labels)
-    if is_numbered and all(x.isdigit() for x in labels):
+    if _counts(rows[0][1:]) and all(x.isdigit() for x in labels):
         return True
-    if is_numbered or is_counted:
-        raise BadLine(
-            line,
-            "this may be a header above an index column, or a row that starts with a gap; "
-            "give the columns names, or write nan in the gap",
-        )
-    return False
+    raise BadLine(
+        line,
+        "this may be a header above an index column, or a row that starts with a gap; "
+        "give the columns names, or write nan in the gap",
+    )
 
 
 def _require_title(line: Line, cells: Sequence[str], width: int) -> None:
     """Raise an error if a line above the rows may itself be a row, with a cell that is spelled badly."""
     cells = [line.text.strip()] if width == 1 else cells
-    is_as_wide = len(cells) == width and any(map(is_like_a_number, cells))
+    is_as_wide = len(cells) == width and (any(map(is_like_a_number, cells)) or are_like_gaps(cells))
     if is_as_wide or (len(cells) > 1 and is_like_a_number(cells[0])):
         raise not_a_number(line, _first_bad(cells), f"correct it, or {_AS_COMMENT}")
 
 
-def _require_no_short_header(line: Line, rows: Sequence[Sequence[str]], separator: str) -> None:
+def _require_no_short_header(line: Line, lines: Sequence[Line], separator: str) -> None:
     """Raise an error if the line above the rows may be a header with another number of columns."""
+    rows = [x.cells(separator) for x in lines]
     cells, width = line.cells(separator), len(rows[0])
     count, labels = _named_width(cells), [x[0] for x in rows]
     is_list = count > 1 and separator != " " and f"{separator} " not in line.text  # prose has a space there
-    lacks_index = 1 < count == width - 1 and len(rows) > 1 and (_counts(labels) or _counts(labels, 1))
+    # R quotes the names of rows, and pandas indents the header past them.
+    is_marked = lines[0].text.startswith('"') or (line.text.startswith(" ") and labels[0].isdigit())
+    is_counted = count > 1 and len(rows) > 1 and (_counts(labels) or _counts(labels, 1))
+    lacks_index = count == width - 1 and (is_marked or is_counted)
     has_commas = len(cells) == 1 and separator == "," and all(_is_one_number(x) for x in rows)
     if is_list or lacks_index or has_commas:
         raise BadLine(
@@ -168,11 +185,15 @@ def _require_no_split_numbers(lines: Sequence[Line], rows: Sequence[Sequence[str
             is_group = re.fullmatch(r"0\d\d(\.\d+)?", cell) and re.fullmatch(r"[-+]?[1-9]\d{0,2}", before)
             is_fraction = separator == "," and len(cells) == 2 and _is_one_number(cells)
             if is_group or (is_fraction and (before == "-0" or re.match(r"0\d", cell))):
-                raise BadLine(
-                    line,
-                    f"'{before}{separator}{cell}' may be one number, with a decimal comma or a separator of "
-                    "thousands; write numbers as 1234.5, or name the columns in a header",
-                )
+                raise _may_be_one_number(line, f"{before}{separator}{cell}")
+
+
+def _may_be_one_number(line: Line, text: str) -> BadLine:
+    return BadLine(
+        line,
+        f"{shorten(text)!r} may be one number, with a decimal comma or a separator of thousands; "
+        "write numbers as 1234.5, or name the columns in a header",
+    )
 
 
 def _require_decimal_points(lines: Sequence[Line], rows: Sequence[Sequence[str]]) -> None:
@@ -187,16 +208,19 @@ def _require_decimal_points(lines: Sequence[Line], rows: Sequence[Sequence[str]]
         )
 
 
-def _check_numbered_columns(line: Line, rows: Sequence[Sequence[str]], separator: str) -> str:
+def _check_numbered_columns(line: Line, rows: Sequence[Sequence[str]]) -> str:
     """Refuse `0,1,2` above floats, which is how pandas heads columns with no names, or return a warning.
 
-    A single column that starts with 0 is too common to refuse, so that gets the warning.
+    Integers that start so are too common to refuse, and our own output has them. So is a column such as 0,
+    0.5, 1, which pandas would not spell that way.
     """
-    below = [number_in(x) for cells in rows[1:] for x in cells if x]
-    if not (below and _counts(rows[0])) or any(isinstance(x, int) for x in below):
+    below = [x for cells in rows[1:] for x in cells if x]
+    if not (below and _counts(rows[0])):
         return ""
-    if len(rows[0]) == 1:
-        return f"the 0 on line {line.number} is read as a number; if it is a header, start that line with #"
-    if separator == " ":
+    are_integers = [isinstance(number_in(x), int) for x in below]
+    is_vector = len(rows[0]) == 1
+    if not (any if is_vector else all)(are_integers):
+        raise BadLine(line, f"this may be pandas's header or a row; write its 0 as 0.0, or {_AS_COMMENT}")
+    if is_vector or _counts(rows[1], len(rows[0])):
         return ""
-    raise BadLine(line, f"this may be pandas's header or a row; write its 0 as 0.0, or {_AS_COMMENT}")
+    return f"line {line.number} is read as a row; if it is pandas's header, start it with #"

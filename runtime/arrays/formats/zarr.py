@@ -131,7 +131,8 @@ def _attributes(node: Any) -> Attributes:
     given = dict(node.attrs)
     if given.pop(_DIMENSIONS, None) is not None and node.metadata.zarr_format == 2:
         # In version 2, xarray keeps it as the fill value. Other writers' fill, 0 by default, is a number.
-        given["_FillValue"] = node.fill_value
+        if node.fill_value is not None:
+            given["_FillValue"] = node.fill_value
     elif isinstance(given.get("_FillValue"), str) and given["_FillValue"].endswith("="):
         # In version 3, it writes that of a float as the 8 bytes of a double, in base64.
         (given["_FillValue"],) = struct.unpack("<d", base64.standard_b64decode(given["_FillValue"]))

@@ -216,6 +216,14 @@ def test_the_fill_value_of_a_plain_zarr_array_is_a_number(version):
     assert_same(read("a.zarr/"), np.int32([7, 0, 0, 0]))
 
 
+def test_a_fill_value_among_the_attributes_of_version_2():
+    attributes = {"_ARRAY_DIMENSIONS": ["x"], "_FillValue": -999}
+    zarr.create_array(
+        "a.zarr", data=np.float32([1, -999]), fill_value=None, attributes=attributes, zarr_format=2
+    )
+    assert_same(read("a.zarr"), np.float32([1, np.nan]))
+
+
 def test_a_checkpoint_sees_a_changed_chunk():
     save_zarr("a.zarr")
     with probing() as inputs:
@@ -247,7 +255,8 @@ def test_a_store_is_written_whole_and_once(monkeypatch):
     assert (read("two.zarr:g/s").shape, read("two.zarr:e").shape) == ((), (0, 2))
     for output in ("one.zarr", "two.zarr:x", "two.zarr:e[0]"):
         assert_refused("neither added to nor replaced", "random", "2", "-o", output)
-    assert_refused("not added to", "random", "2", "-o", "two.zarr/x")
+    for output in ("two.zarr/x", "two.zarr/g/s/0.0", "two.zarr/e/zarr.json"):
+        assert_refused("not added to", "random", "2", "-o", output)
     assert_refused("cannot be a name", "random", "2", "-o", "new.zarr:../x")
     assert_refused("bfloat16", "random", "2:bfloat16", "-o", "new.zarr:x")
     assert_refused("same output", "random", "2", "2", "-o", "new.zarr", "-o", "new.zarr:x")
@@ -322,7 +331,8 @@ def test_matlab_classes(monkeypatch):
         "none": np.zeros((0, 3)),
     }
     others = {"note": "text", "cell": np.array([1, "a"], object), "sparse": scipy.sparse.eye(2).tocsc()}
-    scipy.io.savemat("a.mat", {**numbers, **others, "s": {**others, "inner": numbers}})
+    mask = scipy.sparse.eye(2, dtype=bool).tocsc()
+    scipy.io.savemat("a.mat", {**numbers, **others, "mask": mask, "s": {**others, "inner": numbers}})
     assert listed("a.mat") == [*numbers, *(f"s/inner/{x}" for x in numbers)]
     for prefix in ("", "s/inner/"):
         for name, wanted in numbers.items():

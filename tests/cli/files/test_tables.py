@@ -37,6 +37,9 @@ def read_text(text, encoding="utf-8"):
         ",a,b,c\n2024-01-01,1.5,-2.0,3.0\n2024-01-02,4.0,5.25,6.0\n",
         ",2019,2020,2021\nnorth,1.5,-2.0,3.0\nsouth,4.0,5.25,6.0\n",
         '"","i","j","k, l"\n"1","1.5",-2,3\n"2",4,5.25,6\n',
+        ",Run #1,Run #2,Run #3\nrun #1,1.5,-2,3\nrun #2,4,5.25,6\n",
+        "\t# of items\tb\tc\n0\t1.5\t-2\t3\n1\t4\t5.25\t6\n",
+        "My data\n1.5 -2 3\n#7 8 9\n4 5.25 6\n",
         "time (s)  x1  x2\n1.5 -2 3\n4 5.25 6\n",
     ],
 )
@@ -54,11 +57,15 @@ def test_a_header_in_another_encoding():
         ("j\n1\n2\n", [1, 2]),
         ("1,2\n", [[1, 2]]),
         ("0,1\n2,3\n", [[0, 1], [2, 3]]),
-        (",2,3\n4,,NA\n#N/A,8,9\n", [[NAN, 2, 3], [4, NAN, NAN], [NAN, 8, 9]]),
+        ("nan,2,3\n4,,NA\n#N/A,8,9\n", [[NAN, 2, 3], [4, NAN, NAN], [NAN, 8, 9]]),
         ("a,b\n1,\n2,\n", [[1, NAN], [2, NAN]]),
         ("1,2,\n3,4,\n", [[1, 2], [3, 4]]),
         ('1\n""\n3\n', [1, NAN, 3]),
         (",a\n0,1.5\n1,\n", [1.5, NAN]),
+        ('x\n""\n1.5\n', [NAN, 1.5]),
+        ('""\n1.5\n""\n', [NAN, 1.5, NAN]),
+        ("a,b\n,2\n3,4\n", [[NAN, 2], [3, 4]]),
+        ("0\n0.5\n1\n", [0, 0.5, 1]),
         ("True,FALSE\n", [[1, 0]]),
         ("(1+2j) 3-4i 5\n", [[1 + 2j, 3 - 4j, 5]]),
     ],
@@ -97,6 +104,23 @@ def test_shapes_gaps_and_dtypes(text, wanted):
         (f"1\n{2**64}\n", "line 2: .* 64 bits"),
         (f"-1\n{2**63}\n", "line 2: .* 64 bits"),
         (f"1,\n{2**53 + 1},2\n", "would round"),
+        ("a,b\n,\n2.5,3.5\n", "line 2: an empty row"),
+        ("a;b\n1.5;2\n#N/D;4\n", "line 3: '#N/D' is not a number"),
+        ("1\n#¡DIV/0!\n", "line 2: .* is not a number"),
+        (",a,b\n% female,5.5,6.5\nage,8.5,9.5\n", "line 2: this may be a comment or a row"),
+        (",2021,2022\n10,5.5,6.5\n20,7.5,8.5\n", "line 1: this may be a header above an index"),
+        (",a,a,b\n,1,2,1\n0,5.5,6.5,7.5\n", "line 2: this has no label"),
+        ("0,1,2\n5.5,6,7.5\n", "line 1: this may be pandas's header"),
+        ("0 1\n5.5 6.5\n", "line 1: this may be pandas's header"),
+        ("0\n1.5\n2.5\n", "line 1: this may be pandas's header"),
+        ('"x"\n"1" 1.5\n"2" 3\n', "line 1: the header has 1 of the rows' 2 columns"),
+        ("     a  b\n2  1.5  2\n5  3.0  4\n", "line 1: the header has 2 of the rows' 3 columns"),
+        ("a,b\n-,-\n3,4\n", "line 2: '-' is not a number"),
+        ("x\n?\n3\n", r"line 2: '\?' is not a number"),
+        ("1,234.50\n2,345.75\n", "line 1: '1,234.50' may be one number"),
+        ("Price, EUR\n1,5\n2,25\n", "line 2: '1,5' may be one number"),
+        ("%%MatrixMarket matrix coordinate real general\n2 3 1\n1 1 1.5\n", "Matrix Market"),
+        ("# Created by Octave 9.2.0\n# name: A\n 1 2\n", "Octave"),
         ("a,b\n", "no row of numbers"),
     ],
 )
@@ -115,7 +139,7 @@ def test_utf16_is_named():
     [
         ("1,2.5\n,\n", "empty row on line 2"),
         ("a\n\n1\n", "empty row on line 2"),
-        ("0\n0.5\n", "0 on line 1"),
+        ("0,1,2\n5,6,7\n", "line 1 is read as a row"),
         ("1,5\n2,25\n", "'1,5' on line 1 is read as 2"),
         ("1.5,\n2,\n", "last column"),
     ],
@@ -158,6 +182,13 @@ def test_tables_in_globs_blocks_and_programs():
     assert_same(read("t?.csv[:,1]"), np.stack([A[1], 2 * A[1]]))
     command("eval", "s[i] = a[i,j]", "a=t1.csv", "-o", "s=t1.csv", "--device", "cpu")
     assert_same(read("t1.csv"), A.sum(1))
+
+
+def test_a_table_takes_no_block():
+    write("t.csv", A)
+    with pytest.raises(EinsumError, match="takes no block"):
+        write("t.csv[0]", A[0])
+    assert os.listdir() == ["t.csv"]
 
 
 def test_text_past_a_limit_is_refused(monkeypatch):
