@@ -69,7 +69,7 @@ def test_the_parts_of_a_grid_keep_the_rule_and_add_the_addend_once(gpu):
 
 @simulator_only
 def test_the_last_blocks_of_an_output_past_the_largest_grid_stay_in_their_buffers(simulator):
-    case = {"equation": "ik,jk->ij", "shapes": [(190_000, 24)] * 2, "dtypes": "int8"}
+    case = {"equation": "ik,jk->ij", "shapes": [(190_000, 31)] * 2, "dtypes": "int8"}  # too short for int8
     sampling = simulator(blocks=3)
     sampling.call(launch_without_data, case, 0)
     assert sum(x.grid[0] for x in sampling.launched) >= 2**31

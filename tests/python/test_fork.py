@@ -63,10 +63,11 @@ def test_during_a_program(monkeypatch):
 
 
 def test_while_a_call_is_prepared(monkeypatch):
+    arrays = np.ones((2, 3, 5, 7)), np.ones(2), np.ones(3)
     with stopped_in(
-        monkeypatch, executable, "CommandList", lambda: einsum("fork->k", np.ones((2, 3, 5, 7)), device="cpu")
+        monkeypatch, executable, "CommandList", lambda: einsum("fork,f,o->k", *arrays, device="cpu")
     ):
-        assert holds_in_a_child(lambda: einsum("fork->", np.ones((2, 3, 5, 7)), device="cpu") == 210)
+        assert holds_in_a_child(lambda: einsum("fork,f,o->", *arrays, device="cpu") == 210)
 
 
 def test_after_threads_have_moved_blocks(tmp_path):
@@ -96,7 +97,7 @@ def test_while_a_temporary_folder_is_made(monkeypatch, tmp_path):
 
 def test_a_fork_waits_for_a_matrix_product(monkeypatch):
     """OpenBLAS would hang in the parent, but only with several threads and by chance."""
-    a, matmul, products = np.ones((67, 67)), np.matmul, []
+    a, matmul, products = np.ones((267, 267)), np.matmul, []
 
     def counted(*arguments, **options):
         products.append(matmul(*arguments, **options))
@@ -104,7 +105,7 @@ def test_a_fork_waits_for_a_matrix_product(monkeypatch):
 
     monkeypatch.setattr(np, "matmul", counted)
     with stopped_in(monkeypatch, np, "matmul", lambda: einsum("ij,jk", a, a, device="cpu"), seconds=0.2):
-        assert holds_in_a_child(lambda: products and (einsum("ij,jk", a, a, device="cpu") == 67).all())
+        assert holds_in_a_child(lambda: products and (einsum("ij,jk", a, a, device="cpu") == 267).all())
 
 
 def test_during_an_import(monkeypatch):

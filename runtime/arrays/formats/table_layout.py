@@ -23,6 +23,7 @@ from .table_cells import (
 
 _NO_NAME = ("", "Unnamed: 0")  # of pandas's index, and of that column once pandas has read and saved it again
 _AS_COMMENT = "if the line is a title or a header, start it with #"
+_YEAR = re.compile(r"(19|20)\d\d")
 _THOUSANDS_BY_POINT = re.compile(r"[-+]?[1-9]\d{0,2}\.\d{3}")
 
 
@@ -209,18 +210,21 @@ def _require_decimal_points(lines: Sequence[Line], rows: Sequence[Sequence[str]]
 
 
 def _check_numbered_columns(line: Line, rows: Sequence[Sequence[str]]) -> str:
-    """Refuse `0,1,2` above floats, which is how pandas heads columns with no names, or return a warning.
+    """Refuse a run of years above floats, or pandas's `0,1,2` for columns with no names, or return a warning.
 
     Integers that start so are too common to refuse, and our own output has them. So is a column such as 0,
     0.5, 1, which pandas would not spell that way.
     """
     below = [x for cells in rows[1:] for x in cells if x]
-    if not (below and _counts(rows[0])):
+    is_vector = len(rows[0]) == 1
+    are_years = not is_vector and all(map(_YEAR.fullmatch, rows[0])) and _counts(rows[0], int(rows[0][0]))
+    if not (below and (are_years or _counts(rows[0]))):
         return ""
     are_integers = [isinstance(number_in(x), int) for x in below]
-    is_vector = len(rows[0]) == 1
     if not (any if is_vector else all)(are_integers):
-        raise BadLine(line, f"this may be pandas's header or a row; write its 0 as 0.0, or {_AS_COMMENT}")
-    if is_vector or _counts(rows[1], len(rows[0])):
+        raise BadLine(
+            line, f"this may be a header or a row; write its {rows[0][0]} as {rows[0][0]}.0, or {_AS_COMMENT}"
+        )
+    if is_vector or _counts(rows[1], int(rows[0][-1]) + 1):
         return ""
-    return f"line {line.number} is read as a row; if it is pandas's header, start it with #"
+    return f"line {line.number} is read as a row; if it is a header, start it with #"

@@ -90,7 +90,7 @@ def test_sizes_dtypes_and_peers(quick):
         assert ("failed" in torch) == (dtype == "uint16")
         assert numpy["speedup"] == pytest.approx(numpy["seconds"] / point["seconds"])
     measured = (quick.folder / "ceilings.log").read_text().splitlines()
-    assert measured == ["i->i float32", "ik,jk->ij float64", "ik,jk->ij uint16"]
+    assert measured == ["i->i float32", "ik,jk->ij float64", "ki,kj->ij uint16"]
 
 
 def test_a_failed_point_loses_no_other(quick):
