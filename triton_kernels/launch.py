@@ -88,9 +88,9 @@ class KernelView(NamedTuple):
     flipped: bool = False  # whether to move the tile through memory transposed
     signs: int = 0  # a mask made of `sign_bit(i, j)`, for the elements that are negated
     crossed: bool = False  # whether an element is the part i ^ j of a complex number
-    # What an elementwise kernel takes from it: "load" its elements, "count" their addresses as numbers, or
-    # "lookup" their pointers, to which the code adds an offset.
-    access: str = "load"
+    # In place of its elements, an elementwise kernel may take one of these.
+    counts: bool = False  # their addresses, as numbers
+    looks_up: bool = False  # their pointers, to which the code adds an offset
 
 
 def sign_bit(i: int, j: int) -> int:

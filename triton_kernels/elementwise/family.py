@@ -430,9 +430,9 @@ def operand_views(
     views = [_operand_view(x, orders, sides, warps * WARP, unmasked) for x in tensors]
     for i, source in enumerate(sources):
         if source.dtype == COUNTER:
-            views[i] = broadcast_along(numbers_view(tensors[i], orders), (0, 1))._replace(access="count")
+            views[i] = broadcast_along(numbers_view(tensors[i], orders), (0, 1))._replace(counts=True)
         elif source.lookups:
-            views[i] = numbers_view(tensors[i], orders)._replace(access="lookup")
+            views[i] = numbers_view(tensors[i], orders)._replace(looks_up=True)
     return tuple(views) or None
 
 

@@ -15,9 +15,9 @@ def fetch_matrix(view: tl.tuple, rows: tl.tensor, columns: tl.tensor) -> tl.tupl
     A counter gives its addresses instead, and a table its pointers and their mask.
     """
     stored: tl.constexpr = view.pointer.dtype.element_ty
-    if view.access == "lookup":
+    if view.looks_up:
         halves = locate(view, (rows[:, None], columns[None, :]), 0)
-    elif view.access == "count":
+    elif view.counts:
         addresses = locate(view, (rows[:, None], columns[None, :]), 0)[0].to(tl.int64)
         halves = addresses, addresses
     elif view.flipped:

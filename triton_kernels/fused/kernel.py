@@ -14,7 +14,7 @@ from .totals_kernel import add_tile, empty_state, final_state
 def fetch_element(view: tl.tuple, batch: tl.tensor, m: tl.tensor, n: tl.tensor, more: tl.tuple) -> tl.tuple:
     """Load an operand's two parts at these rows, columns and `more` indices. A counter gives addresses."""
     stored: tl.constexpr = view.pointer.dtype.element_ty
-    if view.access == "count":
+    if view.counts:
         addresses = locate(view, (batch, m[:, None], n[None, :]) + more, 0)[0].to(tl.int64)  # noqa: RUF005
         halves = addresses, addresses
     elif (

@@ -453,7 +453,7 @@ class TileLaunches:
     ) -> tuple[KernelView, ...] | None:
         views = [
             self._element_view(tensor, self.layout.batch, columns, more)._replace(
-                access="count" if source.dtype == COUNTER else "load"
+                counts=source.dtype == COUNTER
             )
             for tensor, source in operands
         ]

@@ -21,8 +21,18 @@ def function_of(launch: Launch) -> Any:
     return getattr(import_module(f"..{module}", __package__), name)
 
 
+class _TypedText(str):
+    """A string in a tuple. Triton 3.6 asks each item for its type, and knows only that of a number itself."""
+
+    @property
+    def type(self) -> Any:
+        return tl.constexpr(self).type
+
+
 def constant(leaf: Any) -> Any:
     """Return a constant argument as Triton takes it."""
+    if isinstance(leaf, str):
+        return _TypedText(leaf)
     return tl.dtype(leaf.name) if isinstance(leaf, Type) else leaf
 
 

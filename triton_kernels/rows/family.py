@@ -164,7 +164,12 @@ def add_rows(builder: LaunchBuilder, work: RowWork, tile: Tile, name: str = "row
         else formulas.ops.cast(form.result, formulas.step.output.dtype)
     )
     pieces = piece(0, head), piece(head, tail[0]) if tail else None
-    arguments = (*pieces, tuple(map(level, form.levels)), code_of(formulas, [result], leaves, form.levels))
+    arguments = (
+        *pieces,
+        tuple(map(level, form.levels)),
+        code_of(formulas, [result], leaves, form.levels),
+        bool(tail),
+    )
     name = f"{name}_{formulas[form.result].dtype}_{tile.m}x{tile.k}"
     grid = ceil_div(size_of(rows), tile.m), 1
     builder.add(Launch("rows.kernel.rows", name, grid, arguments, tile.warps, strict=True))

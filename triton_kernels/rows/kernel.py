@@ -40,14 +40,14 @@ def store(piece: tl.tuple, code: tl.tuple, values: tl.tuple, rows: tl.tensor, te
 
 
 @triton.jit
-def rows(head: tl.tuple, tail: tl.tuple, levels: tl.tuple, code: tl.tuple) -> None:
+def rows(head: tl.tuple, tail: tl.tuple, levels: tl.tuple, code: tl.tuple, HAS_TAIL: tl.constexpr) -> None:
     """Take some whole rows in each block, in one or two pieces. A code reads the operands and earlier levels.
 
     Rows that the registers cannot hold are read again for each level, mostly from the cache.
     """
     own = span(tl.program_id(0), head.tiling.outputs, head.tiling.index_type)
     held = fetch_terms(head.operands, own, terms_of(head), head.tiling)
-    if tail is not None:
+    if HAS_TAIL:
         rest = fetch_terms(tail.operands, own, terms_of(tail), tail.tiling)
     known = ()
     for i in tl.static_range(len(levels)):
@@ -57,7 +57,7 @@ def rows(head: tl.tuple, tail: tl.tuple, levels: tl.tuple, code: tl.tuple) -> No
             totals = reduce_terms(
                 head.operands, known, levels[i].code, own, 0, 1, head.tiling, levels[i].reduction
             )
-        if tail is not None:
+        if HAS_TAIL:
             totals = merge(totals, reduce_held(rest + known, levels[i], tail), levels[i].reduction)
         known = known + (value_of(totals, levels[i].reduction),)  # noqa: RUF005 - Triton has no starred items
     if head.tiling.is_one_step or not head.target.axes[1].used:
@@ -66,5 +66,5 @@ def rows(head: tl.tuple, tail: tl.tuple, levels: tl.tuple, code: tl.tuple) -> No
         for step in range(head.tiling.steps):
             terms = span(step, head.tiling.terms, head.tiling.index_type)
             store(head, code, fetch_terms(head.operands, own, terms, head.tiling) + known, own, terms)
-    if tail is not None and tail.target.axes[1].used:
+    if HAS_TAIL and tail.target.axes[1].used:
         store(tail, code, rest + known, own, terms_of(tail))
