@@ -90,6 +90,15 @@ class Gpu(NamedTuple):
         """
         return self.triton < (3, 8)
 
+    @property
+    def prefetches_bytes(self) -> bool:
+        """True if its Triton carries part of an int8 dot's operands from one step of a loop to the next.
+
+        Triton 3.8 and later do so on Ampere and Ada, with a register for each byte. The loop then spills, and
+        has 799 instructions in place of 139.
+        """
+        return self.capability < 90 and self.triton >= (3, 8)
+
     def speed(self, peak: str) -> float:
         """Return how many times faster one multiprocessor is than an H200's, at one of the `Peaks`."""
         return _share(self, peak) * _MEASURED.multiprocessors / self.multiprocessors

@@ -100,6 +100,9 @@ def multiply(
     for step in range(first, tl.minimum(first + terms.share, terms.steps)):
         k = span(step, terms.k, tl.int32)
         x, y = fetch_tile(a, batch, m, k, start.to(tl.int64)), fetch_tile(b, batch, k, n, start.to(tl.int64))
+        if terms.stops_prefetch:
+            # Triton's prefetch pass looks through an operation with one operand, but not one with two.
+            x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [x, x], tl.int8, True, 4)
         total = tl.dot(x, y, total, out_dtype=total.dtype)
     plane += terms.first_plane
     if target.pointer.dtype.element_ty.is_uint8():

@@ -74,6 +74,7 @@ class Terms(NamedTuple):
     plane_pitch: RuntimeInt  # scalars from one plane to the next
     first_plane: RuntimeInt  # its number among the results
     k: int
+    stops_prefetch: bool  # see `Gpu.prefetches_bytes`
 
 
 class Flags(NamedTuple):
@@ -239,8 +240,9 @@ class Int8Launches:
             for x, start in zip((a, b), starts)
         )
         steps = ceil_div(operands[ROWS].length, depth)
-        pitch = narrow(self.plane_length, ALIGNMENT)
-        terms = Terms(narrow(steps), narrow(ceil_div(steps, splits)), pitch, narrow(planes.start), depth)
+        share, pitch = narrow(ceil_div(steps, splits)), narrow(self.plane_length, ALIGNMENT)
+        stops_prefetch = dtype == "int8" and self.gpu.prefetches_bytes
+        terms = Terms(narrow(steps), share, pitch, narrow(planes.start), depth, stops_prefetch)
         grid = self.grid(*self.heights, tile.m, tile.n, splits)
         flags = flags or Flags(guard(None).flags, narrow(0), narrow(0), narrow(0))
         blocks = len(planes) * splits * self.batches * grid.tiles_m.value * grid.tiles_n.value

@@ -115,9 +115,8 @@ def _binary(left: Any, right: Any, function: Any) -> Any:
 
 
 def _move(assembly: str, constraints: str, arguments: Sequence[Any], *_: Any) -> Any:
-    """Stand in for inline assembly. The kernels' only assembly is a move."""
-    (value,) = arguments
-    return value
+    """Stand in for inline assembly. The kernels' only assembly is a move of its first argument."""
+    return arguments[0]
 
 
 def _extreme(tile: Any, axis: int, combine: Any, keep_dims: bool) -> Any:
