@@ -12,6 +12,7 @@ from triton_einsum.triton_kernels.gpu import DESCRIBED
 from triton_einsum.triton_kernels.jit.worker import build
 from triton_einsum.triton_kernels.lowering import choose, launches_for
 
+from .. import fusions
 from ..support import some, steps_of, suite
 from .sass import Listing
 
@@ -54,7 +55,11 @@ def spilling(launches, gpu):
 
 
 def default_launches(case, gpu):
-    choices = [(step, choose(step, gpu, DEFAULT_KERNELS, step.scratch_limit)) for step in steps_of(*case)]
+    return launches_of(steps_of(*case), gpu)
+
+
+def launches_of(steps, gpu):
+    choices = [(step, choose(step, gpu, DEFAULT_KERNELS, step.scratch_limit)) for step in steps]
     return [launch for step, choice in choices for launch in launches_for(step, choice, gpu).launches]
 
 
@@ -103,6 +108,20 @@ def test_the_suites(name, target):
 def test_factors_and_casts(name, target):
     gpu = described(target)
     assert not spilling(default_launches(COMPUTED[name], gpu), gpu)
+
+
+@pytest.mark.parametrize(
+    ("name", "target", "terms"),
+    [("best", "sm_89", 128), ("best", "sm_80", 64), ("softmax", "sm_89", 128), ("softmax", "sm_80", 128)],
+)
+def test_fused_float32_whose_operands_lie_in_registers(name, target, terms):
+    """These may keep a few values on the stack, but a block's stacks must stay small enough for L1."""
+    text, gpu = fusions.CASES[name].text, described(target)
+    sizes = {"h": 16, "q": 4096, "k": 32768, "d": terms, "e": terms}
+    shapes = {x: tuple(map(sizes.get, fusions.INDICES[x])) for x in "QKVBXY" if f"{x}[" in text}
+    (stage,) = fusions.plan_of(text, shapes).stages
+    (launch,) = (x for x in launches_of(stage.stage.contractions(), gpu) if x.name.startswith("accumulate"))
+    assert 32 * launch.warps * build(launch, gpu.capability, listings=False).spill_bytes <= 64 << 10
 
 
 @pytest.mark.parametrize("name", ["scaled scores", "scaled columns"])

@@ -21,6 +21,9 @@ from .leaves import kernel_form
 _MOST_REGISTERS = 192  # of a thread, for its tiles and accumulators. Addresses and operands take the rest
 _SPARE_SHARED_BYTES = 1024  # a margin for what Triton keeps there beside the tiles
 _HELD_BYTES = 512  # of a row's terms, up to which a block keeps its rows' operand through all its steps
+_HELD_TERMS = 128  # and in float64 it keeps this many, which is a head of attention
+_HELD_IEEE_TERMS = 64  # FFMA's loop is unrolled, and with more terms ptxas spills kilobytes for each thread
+_IEEE_OUTER_AREA = 4096  # of a wide second product's result on FFMA. A larger one spills
 _STEP_BYTES = 128  # of a row's terms in each step of a longer sum, as the matmul's tiles have
 _SHORT_SUM = 512  # terms, up to which an epilogue's stores take as long as its product
 _FILLING_BLOCKS = 2  # for each multiprocessor, on tensor cores
@@ -79,12 +82,8 @@ def _choice_for(layout: TileLayout, tile: Tile, method: str, context: LoweringCo
     flag_bytes = itemsize("int32") * blocks * (method == "split3")
     splits = 1
     if layout.form.totals:
-        room -= (
-            itemsize("float32")
-            * (GUARD_SPLITS + 1)
-            * len(context.contraction.operands)
-            * bool(context.contraction.counters)
-        )
+        if context.contraction.counters:
+            room -= itemsize("float32") * (GUARD_SPLITS + 1) * len(context.contraction.operands)
         filling = context.gpu.multiprocessors * (_FILLING_BLOCKS if matrices else _PLAIN_FILLING_BLOCKS)
         each = layout.partial_bytes() + flag_bytes
         # Without tensor cores, short shares also spare a float32 sum its accumulators in float64.
@@ -120,11 +119,9 @@ def _dot_tiles(layout: TileLayout, method: str, gpu: Gpu) -> Iterator[Tile]:
     size = max(itemsize(x.compute) for x in matrices)
     longest = max((layout.builder.size(x.summed) for x in layout.dots), default=LEAST_DOT_SIDE)
     depth = max(LEAST_DOT_SIDE, power_of_two(longest))
-    depth = (
-        depth
-        if form.totals and (depth * size <= _HELD_BYTES or depth <= 128)
-        else min(depth, _STEP_BYTES // size)
-    )
+    most_held = _HELD_IEEE_TERMS if method == "ieee" else max(_HELD_TERMS, _HELD_BYTES // size)
+    if not form.totals or depth > most_held:
+        depth = min(depth, _STEP_BYTES // size)
     rows, columns = (max(LEAST_DOT_SIDE, power_of_two(size_of(x))) for x in (layout.rows, layout.columns))
     is_wide = size == 2 and not form.totals and longest > _SHORT_SUM
     shapes = [(128, 256, 8)] * is_wide + [
@@ -141,17 +138,16 @@ def _dot_tiles(layout: TileLayout, method: str, gpu: Gpu) -> Iterator[Tile]:
     blocks = size_of(layout.batch) * (1 if form.totals else ceil_div(size_of(layout.columns), 128))
     # Keeping the rows' operand is worth a narrower tile, but not a shorter one.
     depths = dict.fromkeys([depth, min(depth, _STEP_BYTES // size), LEAST_DOT_SIDE])
-    is_crowded = size == 8 and size_of(layout.outer) > 64  # a taller tile of float64 would spill
-    for height in (32, 16) if is_crowded else (128, 64, 32, 16):
+    outer = size_of(layout.outer)
+    is_crowded = size == 8 and outer > 64  # a taller tile of float64 would spill
+    tallest = 32 if is_crowded else 128
+    if method == "ieee" and outer > 64:
+        tallest = max(LEAST_DOT_SIDE, _IEEE_OUTER_AREA // power_of_two(outer))
+    for height in (x for x in (128, 64, 32, 16) if x <= tallest):
         is_idle = height > 64 and blocks * ceil_div(rows, height) < gpu.multiprocessors > columns // 128
         for k, (m, n, warps) in product(depths, shapes) if height <= rows and not is_idle else ():
-            tile = Tile(
-                m,
-                min(n, columns),
-                k,
-                warps,
-                _stages(ceil_div(longest, k) if longest > k or not form.totals else ceil_div(columns, n)),
-            )
+            steps = ceil_div(longest, k) if longest > k or not form.totals else ceil_div(columns, n)
+            tile = Tile(m, min(n, columns), k, warps, _stages(steps))
             tile = tile._replace(stages=min(2, tile.stages)) if is_crowded else tile  # so that two blocks fit
             fits = _shared_bytes(layout, tile, method) <= gpu.shared_bytes
             if m == height and fits and _registers(layout, tile, method, gpu) <= _MOST_REGISTERS:
@@ -169,17 +165,13 @@ def _registers(layout: TileLayout, tile: Tile, method: str, gpu: Gpu) -> int:
     words = tile.m * tile.n * len(layout.loops)
     for dot in layout.dots:
         own, width = method_for(dot.compute, method), 2 if dot.compute == "float64" else 1
-        words += (
-            width
-            * tile.m
-            * tile.n
-            * (2 if own == "split3" and layout.builder.size(dot.summed) > tile.k else 1)
-        )
-        is_held = (
-            layout.form.totals and layout.builder.size(dot.summed) <= tile.k and gpu.model.shared_operands
-        )
+        is_one_step = layout.builder.size(dot.summed) <= tile.k
+        words += width * tile.m * tile.n * (2 if own == "split3" and not is_one_step else 1)
+        is_held = layout.form.totals and is_one_step
+        if own == "split3" and not gpu.model.shared_operands:
+            words += 2 * (tile.m + tile.n) * tile.k  # both parts of both operands
         # The left operand is in registers too, unless its split parts stay in shared memory.
-        if own == "ieee" or dot.compute == "float64" or (own == "split3" and not is_held):
+        elif own == "ieee" or dot.compute == "float64" or (own == "split3" and not is_held):
             words += (4 if own == "ieee" else 2 if own == "split3" else width) * tile.m * min(tile.k, 32)
     for total in (x for x in layout.form.totals if x.matrix):
         own, width = method_for(total.compute, method), 2 if total.compute == "float64" else 1
@@ -217,9 +209,8 @@ def _plain_tiles(layout: TileLayout) -> Iterator[Tile]:
     length = instructions(formulas[x] for x in formulas.needed(*form.at_tile)) * max(1, len(form.totals))
     rows, columns = (power_of_two(size_of(x)) for x in (layout.rows, layout.columns))
     area = 32 if 32 * length <= _MOST_PLAIN_LENGTH else 16 if 16 * length <= _MOST_PLAIN_LENGTH else 8
-    area *= (
-        2 if layout.loops and 2 * area * length <= _MOST_PLAIN_LENGTH else 1
-    )  # each term loads a row and a column
+    if layout.loops and 2 * area * length <= _MOST_PLAIN_LENGTH:
+        area *= 2  # each term loads a row and a column
     threads = 4 * WARP
     for height in (4, 2, 1) if form.totals else ():
         if rows >= height * threads:
