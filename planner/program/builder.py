@@ -1,9 +1,10 @@
 """Builds one statement's elementwise formulas, and stores them as `MapReduce` ops."""
 
 from collections.abc import Callable, Collection, Sequence
+from math import inf
 from typing import NamedTuple
 
-from ..dtypes import HALF_TYPES, accumulator, bounds, is_complex, is_integral, real
+from ..dtypes import DTYPES, HALF_TYPES, accumulator, bounds, is_complex, is_integral, real
 from ..ir.functions import function_named
 from ..ir.graph import Requirement
 from ..ranges import Range
@@ -31,6 +32,7 @@ _MOST_FUNCTIONS = 100
 _CHEAP = {"negative", "conj", "real", "imag", "add", "subtract", "multiply"}  # compared with a load
 # The memory limit by which a program is compiled if the user sets none: what a large graphics card has.
 _ASSUMED_MEMORY = 16 << 30
+_EXACT_IN_FLOAT64 = 2**53  # no other integer rounds to one that is smaller than this in magnitude
 
 
 class Factor(NamedTuple):
@@ -149,6 +151,9 @@ class FormulaBuilder:
                 return folded(function, numbers)
             except (ArithmeticError, ValueError):
                 raise place.error("these numbers have no finite result within the range of float64") from None
+        is_comparison = row.is_test and row.arity == 2
+        if is_comparison and own == "float64" and dtype is None and self._are_huge_integers(arguments):
+            return self._compared_across_signs(function, arguments, place)
         dtype = own if dtype is None else dtype if is_complex(own) else real(dtype)
         require_fit(numbers, dtype, place)
         if row.is_test and any(
@@ -166,6 +171,26 @@ class FormulaBuilder:
         if any(map(varies, arguments)):
             arguments = [self.stored(x) if self.is_worth_hoisting(x) else x for x in arguments]
         return self.short_enough(Formula(function, tuple(arguments), dtype))
+
+    def _are_huge_integers(self, items: Sequence[Item]) -> bool:
+        """Return whether all of these are integers that float64 might round."""
+        return all(
+            (isinstance(x.value, int) if isinstance(x, Number) else is_integral(x.dtype))
+            and self.range_of(x).magnitude >= _EXACT_IN_FLOAT64
+            for x in items
+        )
+
+    def _compared_across_signs(self, function: str, sides: Sequence[Item], place: SourceLocation) -> Item:
+        """Compare integers that no one dtype holds. It is exact, as in NumPy."""
+        if any(isinstance(x, Number) for x in sides):  # it lies past every value of the other side
+            far = [Number(inf * x.value.real) if isinstance(x, Number) else x for x in sides]
+            return self.apply(function, far, place)
+        is_signed = [DTYPES[common_dtype([x])].kind == "i" for x in sides]
+        is_negative = self.apply("less", [sides[is_signed.index(True)], Number(0)], place)
+        if_negative = folded(function, [-1 if x else 0 for x in is_signed])
+        return self.apply(
+            "where", [is_negative, if_negative, self.apply(function, sides, place, "uint64")], place
+        )
 
     def short_enough(self, formula: Formula) -> Formula:
         """Store the longest arguments of a formula until it fits in one kernel."""

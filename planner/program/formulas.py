@@ -116,9 +116,9 @@ def dtype_for(function: str, arguments: Sequence[Item]) -> str:
     dtype, last = common_dtype(arguments[function == "where" :]), arguments[-1]
     if function_named(function).is_test and is_integral(dtype):  # a number past the dtype compares exactly
         numbers = [x.value.real for x in arguments if isinstance(x, Number)]
+        holders = (dtype,) if dtype == "uint64" else (dtype, "int64")
         return next(
-            (x for x in (dtype, "int64") if all(bounds(x)[0] <= n <= bounds(x)[1] for n in numbers)),
-            "float64",
+            (x for x in holders if all(bounds(x)[0] <= n <= bounds(x)[1] for n in numbers)), "float64"
         )
     is_reciprocal = function == "power" and isinstance(last, Number) and last.value.real < 0
     return "float64" if is_integral(dtype) and is_reciprocal else function_named(function).dtype_rule(dtype)

@@ -112,6 +112,30 @@ def test_meaning(text, wanted):
         assert_program({program(text).outputs[0]: got}, text, GIVEN)
 
 
+@pytest.mark.parametrize("test", ["==", "!=", "<", "<=", ">", ">="])
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [
+        ("u[i]", "s[i]"),
+        ("s[i] + 0", "u[i] + 0"),
+        ("u[i]", "-1"),
+        ("u[i]", "-2**62"),
+        ("s[i]", "2**63"),
+        ("-2**63 - 1", "s[i]"),
+        ("u[i]", "s[i] % 7"),
+    ],
+)
+def test_integers_of_both_signs_compare_exactly(left, test, right):
+    u = np.array([2**53 + 1, 2**63 - 1, 2**63, 2**64 - 5, 0, 2**60, 2**63], "uint64")
+    s = np.array([2**53, 2**63 - 2, 2**63 - 1, -5, 0, 2**60, -(2**63)], "int64")
+    condition = f"({left}) {test} ({right})"
+    wanted = [eval(condition, {"u": u.tolist(), "s": s.tolist(), "i": i}) for i in range(len(u))]
+    given = {name: x for name, x in (("u", u), ("s", s)) if f"{name}[" in condition}
+    got = program(f"y[i] = {condition}")(**given)["y"]
+    np.testing.assert_array_equal(got, np.array(wanted), strict=True)
+    assert_program({"y": got}, f"y[i] = {condition}", given)
+
+
 def test_an_input_hides_a_constant():
     np.testing.assert_array_equal(value_of("y[k] = x[k] * pi", pi=2), 2 * x)
     assert value_of("y = minimum(inf, 3) + isnan(nan)") == 4

@@ -6,7 +6,7 @@ It shares the parser with the planner, and nothing after that.
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import reduce
 from math import erf, prod
-from operator import add, floordiv, mod, mul, sub
+from operator import add, floordiv, mod, mul, neg, sub
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -69,7 +69,7 @@ _UNROUNDED = (
 # A device has rounded the arguments of these, a number too, and the least change of one may tip the result.
 _STEPS = ("less", "less_equal", "equal_to", "not_equal")
 _OF_PYTHON: dict[str, Any] = {"add": add, "subtract": sub, "multiply": mul, "power": pow}
-_OF_PYTHON |= {"floor_divide": floordiv, "remainder": mod}
+_OF_PYTHON |= {"floor_divide": floordiv, "remainder": mod, "negative": neg}
 _NOT_IN_NUMPY: dict[str, Any] = {
     "erf": np.vectorize(erf, [float]),
     "sigmoid": lambda x: np.exp(-np.logaddexp(0, -x)),
@@ -367,7 +367,9 @@ class _ProgramEvaluator:
             return _IndexedArray(arrays[0] * 1, labels)
         if function in ("floor", "ceil", "round") and np.result_type(*arrays).kind in "biu":
             return arguments[0]
-        if function in ("add", "subtract", *_STEPS) and (dtype := np.result_type(*arrays)).kind in "fc":
+        is_exact = function in _STEPS and all(np.asarray(x).dtype.kind not in "fc" for x in arrays)
+        is_rounded = function in ("add", "subtract", *_STEPS) and not is_exact
+        if is_rounded and (dtype := np.result_type(*arrays)).kind in "fc":
             arrays = [self._noisy(np.asarray(x, dtype)) for x in arrays]  # a sum's terms may be regrouped
         is_whole_power = function == "power" and np.result_type(*arrays).kind == "i"
         result = (
