@@ -1,7 +1,7 @@
 """Run a map-reduce step on the CPU, as NumPy calls on blocks that stay in the cache."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import product
 from math import prod
 from typing import Any, NamedTuple
@@ -22,6 +22,7 @@ from .lookups import gather
 from .views import viewer
 
 BLOCK_ELEMENTS = 1 << 16  # a few temporaries of up to 512 KiB fit a core's own cache
+_KEPT_BYTES = 8 << 20  # sixteen such temporaries
 _INNER_LOOP = 16  # the fastest mode stays this many times longer, since NumPy pays for each run along it
 
 _LONGEST_NARROW_SUM = 64  # terms of float32 that are added in float32, as in `steps.py`
@@ -64,9 +65,21 @@ def block_of(array: Any, block: Sequence[slice]) -> Array:
     return found
 
 
+@cache
+def _keep_freed_temporaries() -> None:
+    """Stop glibc from giving a block's temporaries back to the system, which must then zero them again.
+
+    That more than doubled the time of long expressions. Freeing a large array makes it keep twice as many
+    bytes from then on: see M_MMAP_THRESHOLD in mallopt(3).
+    """
+    np.empty(_KEPT_BYTES // 2, np.uint8)
+
+
 def expr_callable(contraction: Contraction) -> KernelCallable:
     expr = contraction.expr
     assert expr
+    if prod(contraction.extents) > BLOCK_ELEMENTS:
+        _keep_freed_temporaries()
     contraction, transposes = _in_loop_order(contraction)
     extents, count = contraction.extents, len(contraction.operands)
     summed = tuple(mode for mode in contraction.summed if extents[mode] > 1)
