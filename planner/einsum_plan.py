@@ -80,7 +80,7 @@ class EinsumPlan(NamedTuple):
     @property
     def slices(self) -> int:
         """The number of slices in all stages together. An unsliced stage counts as one."""
-        return sum(prod(x.stage.counts) for x in self.stages)
+        return sum(x.stage.slice_count for x in self.stages)
 
     def spread(self, slices: int) -> "EinsumPlan":
         """Return the same path with about `slices` slices in each stage, where that is not wasteful."""

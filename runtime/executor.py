@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache, partial
-from math import prod
 from typing import TYPE_CHECKING
 
 from ..planner.einsum_plan import TooLarge
@@ -163,7 +162,7 @@ def require_feasible_duration(plan: GraphPlan, engine: Engine, meant: bool) -> N
     seconds, words = _estimate(plan, engine)
     if plan.slices > _MOST_SLICES:
         raise EinsumError(f"the job is too long to run: {words}")
-    most_in_a_stage = max(prod(x.stage.counts) for x in plan.stages)
+    most_in_a_stage = max(x.stage.slice_count for x in plan.stages)
     if (seconds > _ENDLESS_SECONDS or most_in_a_stage > MAX_SLICES) and not meant:
         raise EinsumError(
             f"the job is too long: {words}; only the command's --checkpoint or --cluster starts it"

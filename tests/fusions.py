@@ -9,7 +9,7 @@ import numpy as np
 from triton_einsum.planner import fusion
 from triton_einsum.planner.fusion import costs, search
 from triton_einsum.planner.ir.network import Operand
-from triton_einsum.planner.memory import slicing
+from triton_einsum.planner.memory import slicing, stage
 from triton_einsum.planner.options import Options
 from triton_einsum.planner.plan import make_plan
 from triton_einsum.planner.program.compiled import CompiledProgram
@@ -140,6 +140,19 @@ UNSTORED = [  # what may follow PAIRS, on a square matrix
     "o[q] = sum(exp(s[q,k] - max(s[q,k], q, k)), k)",
     "o[q] = sum(s[q,k] > mean(s[q,k], q, k), k)",
 ]
+# Reductions that read a value in permuted orders. All indices are 11 long.
+TWO, THREE = "s[q,k] = X[q,d] * Y[k,d]; ", "s[h,q,k] = Q[h,q,d] * Y[k,d]; "
+PERMUTED = [
+    TWO + "o = s[q,k] * s[k,q]",
+    TWO + "o = sum(s[q,k] * s[k,q] * (index(q) + 3 * index(k) % 5), q, k)",
+    TWO + "o[e] = s[q,k] * s[k,q] * U[k,e]",
+    THREE + "o = s[h,q,k] * s[q,k,h] * s[k,q,h] * B[h,q,k]",
+    THREE + "o[k] = sum((s[h,q,k] - 2 * s[q,h,k]) ** 2 * a[q], h, q)",
+    THREE + "o = max(real(s[h,q,k] - 3 * s[k,h,q] + s[q,h,k]) - 100, h, q, k)",
+    THREE + "o = min(abs(s[h,q,k] * s[q,k,h]) + 1, h, q, k)",
+    THREE + "o = logsumexp(real(s[h,q,k] + 2 * s[k,h,q]), h, q, k)",
+]
+PERMUTED_SIZES = dict.fromkeys("hqkde", 11)
 SIZES = {"h": 2, "g": 3, "q": 187, "k": 251, "d": 40, "e": 24, "p": 3}
 
 
@@ -195,6 +208,21 @@ def with_hard_values(name, dtype):
 def run_fused(device, text, inputs, stores_nothing=False, **options):
     with storing_nothing() if stores_nothing else fusing_small_jobs():
         return run_program(device, text, inputs, **options)
+
+
+def run_in_orbits(device, text, inputs, **options):
+    """Take every block together with its permutations, at any cost, and require that slices were skipped."""
+    cuts = search._Rounds._cuts
+    with (
+        storing_nothing(),
+        mock.patch.multiple(slicing, _BLOCKS_PRICE=np.inf, _MOST_OVERSHOOT=100),
+        mock.patch.object(search._Rounds, "steps", lambda _: []),
+        mock.patch.object(search._Rounds, "_cuts", lambda *x: [y for y in cuts(*x) if y.kind == "orbits"]),
+        mock.patch.object(stage, "_descending", wraps=stage._descending) as skipping,
+    ):
+        results = run_program(device, text, inputs, **options)
+    assert skipping.called
+    return results
 
 
 def run_unfused(device, text, inputs, **options):

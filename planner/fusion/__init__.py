@@ -4,6 +4,7 @@ search    chooses the values, by the estimates of `costs`
 ties      says which values must be computed only once, since they are compared with their own elements
 diagonals computes a diagonal apart from its matrix, which can then be fused
 cones     joins a node and the values that it absorbs into one `Region`
+orbits    takes together the blocks that a reduction reads in permuted orders
 formulas  inlines the parts of a fused step into one graph of scalar ops
 forms     matches that graph with what a kernel can run, with the help of `softmax` and `masks`
 """

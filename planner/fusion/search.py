@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import combinations, islice
-from math import inf, prod
+from math import factorial, inf, prod
 from typing import NamedTuple
 
 from ..einsum_plan import TooLarge, cheapest_tree, plan_einsum
@@ -36,6 +36,7 @@ from .cones import Cone, fits_in_step, steps_of
 from .costs import priced_forms, step_seconds
 from .diagonals import has_diagonal, with_diagonals
 from .forms import FlatForm
+from .orbits import OrbitCone, permutable
 from .ties import Ties
 
 # None of these is measured.
@@ -63,16 +64,32 @@ class Fusion(NamedTuple):
 
     root: str
     members: tuple[str, ...]
-    # "flat" for a plain map-reduce, "step" for one fused step, or "blocks". With no members, "diagonal" says
-    # that the root's diagonal is computed apart from it.
+    # "flat" for a plain map-reduce, "step" for one fused step, "blocks", or "orbits" for blocks that are
+    # taken together with their permutations. With no members, "diagonal" says that the root's diagonal is
+    # computed apart from it.
     kind: str
-    blocked: tuple[int, ...] = ()  # for blocks, the root's labels along which they are cut
+    blocked: tuple[int, ...] = ()  # for blocks and orbits, the root's labels along which they are cut
 
 
 class _Priced(NamedTuple):
     seconds: float
     kind: str = ""
     blocked: tuple[int, ...] = ()
+
+
+class _Cut(NamedTuple):
+    """A way to cut a region into blocks, with what is known of it before it is planned."""
+
+    lacking_bytes: int
+    least_seconds: float
+    kind: str
+    blocked: tuple[int, ...]
+    as_node: Callable[[], Node | None]
+
+    @property
+    def rank(self) -> tuple[int, float, int, tuple[int, ...]]:
+        """A sort key. Of equal cuts, that with the most labels has the smallest blocks."""
+        return self.lacking_bytes, self.least_seconds, -len(self.blocked), self.blocked
 
 
 # Prices some nodes, of which the last absorbs the others. Each value of the set may have only one instance.
@@ -85,7 +102,7 @@ def with_fusions(
     """Return the nodes after these decisions. Blocks are made of the nodes that the fused steps leave."""
     if diagonals := {x.root for x in fusions if x.kind == "diagonal"}:
         nodes = needed_nodes(with_diagonals(nodes, diagonals), outputs)
-    for kinds in (("flat", "step"), ("blocks",)):
+    for kinds in (("flat", "step"), ("blocks", "orbits")):
         by_name = {x.name: x for x in nodes}
         fused = {x.root: _fused(x, by_name) for x in fusions if x.kind in kinds}
         nodes = needed_nodes([fused.get(x.name, x) for x in nodes], outputs)
@@ -94,7 +111,11 @@ def with_fusions(
 
 def _fused(fusion: Fusion, nodes: Mapping[str, Node]) -> Node:
     root, members, kind, blocked = fusion
-    node = Cone([nodes[x] for x in (*members, root)], blocked if kind == "blocks" else None).as_node()
+    cone = [nodes[x] for x in (*members, root)]
+    if kind == "orbits":
+        node = OrbitCone.of(cone, blocked).as_node()
+    else:
+        node = Cone(cone, blocked if kind == "blocks" else None).as_node()
     if node is None:
         raise ValueError(f"{root} cannot absorb {', '.join(members)}")
     return node._replace(op=_flattened(node.op)) if kind == "flat" else node
@@ -192,14 +213,11 @@ class _Rounds:
         def price(cone: Sequence[Node], single: Collection[str]) -> _Priced:
             if len(cone) == 1:
                 return _Priced(_streamed_seconds(cone[0].op))
-            joined = {blocked: Cone(cone, blocked) for blocked in _subsets(cone[-1].op)}
-            # Of equal ones, that with the most labels has the smallest blocks.
-            ranked = [(*self._rank(y, x), -len(x), x) for x, y in joined.items() if y.is_single(single)]
-            regions = ((least, x, node) for _, least, _, x in sorted(ranked) if (node := joined[x].as_node()))
-            best = _Priced(inf)
-            for least, blocked, node in islice(regions, _MOST_PLANNED_CUTS):
-                if least * _NEAR_TIE < best.seconds:
-                    best = min(best, _Priced(self._region_seconds(node), "blocks", blocked))
+            best, cuts = _Priced(inf), sorted(self._cuts(cone, single), key=lambda x: x.rank)
+            regions = ((x, node) for x in cuts if (node := x.as_node()))
+            for cut, node in islice(regions, _MOST_PLANNED_CUTS):
+                if cut.least_seconds * _NEAR_TIE < best.seconds:
+                    best = min(best, _Priced(self._region_seconds(node), cut.kind, cut.blocked))
             return best
 
         large = (x for x in nodes if self._goes_to_file(x) or x.op.result.bytes > _LEAST_BLOCKED_BYTES)
@@ -207,8 +225,23 @@ class _Rounds:
         search = _Search(nodes, self._outputs, price, self._rent, {x.name for x in nodes})
         return search.run(oversized, oversized) if oversized else []
 
-    def _rank(self, cone: Cone, blocked: Collection[int]) -> tuple[int, float]:
-        """Rank a region without planning it, by the bytes that it may lack, and then by its least time."""
+    def _cuts(self, nodes: Sequence[Node], single: Collection[str]) -> Iterator[_Cut]:
+        """Yield the ways to cut a cone into blocks."""
+        root = nodes[-1].op
+        for blocked in _subsets(root):
+            cone = Cone(nodes, blocked)
+            if not cone.is_single(single):
+                continue
+            yield _Cut(*self._bounds(cone, blocked), "blocks", blocked, cone.as_node)
+            instances, orders = len(cone.instances()), factorial(len(permutable(root, blocked)))
+            if orders > 1 and instances > len(nodes):
+                joined, own, _ = orbits = OrbitCone.of(nodes, blocked)
+                # With nothing shared, it would have each instance in each order, and their total.
+                if joined.is_single(single) and len(joined.instances()) <= orders * instances:
+                    yield _Cut(*self._bounds(joined, own, orders), "orbits", blocked, orbits.as_node)
+
+    def _bounds(self, cone: Cone, blocked: Collection[int], orders: int = 1) -> tuple[int, float]:
+        """Return the bytes that a region may lack, and its least time if one slice in `orders` runs."""
         *inner, _ = instances = cone.instances()
         blocks = [
             x.node.op.result.bytes
@@ -216,8 +249,8 @@ class _Rounds:
             for x in inner
         ]
         room = int(self._limit * (1 - KEPT_SHARE)) if self._limit else _LIKELY_FREE_BYTES
-        seconds = sum(_streamed_seconds(x.node.op) for x in instances) + sum(map(self._memory_rent, blocks))
-        return max(0, sum(blocks) - room), seconds
+        seconds = sum(_streamed_seconds(x.node.op) for x in instances) / orders
+        return max(0, sum(blocks) - room), seconds + sum(map(self._memory_rent, blocks))
 
     def _region_seconds(self, node: Node) -> float:
         """Estimate a region's slices, with the rent for what is still large in each."""

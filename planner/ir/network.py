@@ -164,6 +164,11 @@ class Network:
         return tuple([x.label for x in self.lookups])
 
     @property
+    def sorted_labels(self) -> tuple[int, ...]:
+        """The labels that need only the slices in which their indices descend, as `Region` explains."""
+        return ()
+
+    @property
     def own_labels(self) -> tuple[int, ...]:
         """The labels that the op names beside its terms. Their extents are a part of what it computes."""
         followed = (label for x in self.lookups if x.follows for label in x.follows.variables)

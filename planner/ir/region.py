@@ -28,6 +28,13 @@ class Region(Network):
     # The labels that it may be sliced along. No member but the last reduces over one of these.
     blocked: frozenset[int]
     is_one_step: bool
+    # Reduced labels of one extent. A term counts only where their indices descend, with ties allowed. So
+    # they are sliced alike, and most of their slices are skipped.
+    descending: tuple[int, ...] = ()
+
+    @property
+    def sorted_labels(self) -> tuple[int, ...]:
+        return self.descending
 
     @property
     def is_ordinary(self) -> bool:
@@ -46,8 +53,8 @@ class Region(Network):
 
     def relabelled(self, label_for: Callable[[int], int]) -> "Region":
         members = tuple(x._replace(labels=tuple(map(label_for, x.labels))) for x in self.members)
-        blocked = frozenset(map(label_for, self.blocked))
-        return super().relabelled(label_for).replace(members=members, blocked=blocked)
+        blocked, descending = frozenset(map(label_for, self.blocked)), tuple(map(label_for, self.descending))
+        return super().relabelled(label_for).replace(members=members, blocked=blocked, descending=descending)
 
     def op_of(self, member: Member) -> Network:
         """Return a member's op in the region's labels. They keep the names that the op has for them."""

@@ -1,7 +1,6 @@
 """Slices a network of many operands, where building a stage for each candidate label would take minutes."""
 
 from collections.abc import Iterator
-from math import prod
 
 from ..dtypes import itemsize
 from ..ir.network import labels_of
@@ -31,7 +30,7 @@ class MaskSlicer(Slicer):
         masks = [sum([1 << label for label in labels_of(axes)]) for axes in arrays]
         halver = Halver(self.tree, dict(stage.slices), masks)
         looked, halved = halver.bulk, True
-        while halved and not is_overhead(prod(stage.counts), stage.peak_bytes):
+        while halved and not is_overhead(stage.slice_count, stage.peak_bytes):
             halved = halver.halve()
             if not halved or halver.bulk <= _WORTH_A_LOOK * looked:
                 looked = halver.bulk

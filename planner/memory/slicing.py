@@ -30,6 +30,7 @@ _LARGEST_TENSORS = 2  # each halving tries the labels of this many tensors
 # A block of the output is finished when it is written, but a summed slice must be added up.
 _OUTPUT_HANDICAP, _SUMMED_HANDICAP = 0.01, 0.02
 _BLOCKS_PRICE = 1.5  # small blocks may multiply the time of a region by this at most
+_MOST_OVERSHOOT = 3  # by which a block may be smaller than wanted: about the root of three halvings
 _SPREAD_PRICE = 2  # sharing among workers may multiply a stage's total time by this at most
 
 # One plan serves every device, so arithmetic is priced at the geometric mean of a GPU's and a CPU's.
@@ -122,6 +123,9 @@ class Slicer:
     def stage(self, chunks: dict[int, int]) -> Stage:
         """Return the stage that slices each label of `chunks` by that many indices."""
         network = self.network
+        if tied := network.sorted_labels:  # `Stage` needs these innermost, and sliced alike
+            chunk = min(chunks.get(x, network.extents[x]) for x in tied)
+            chunks = {x: n for x, n in chunks.items() if x not in tied} | dict.fromkeys(tied, chunk)
         slices = [Slice(label, chunk) for label, chunk in chunks.items() if chunk < network.extents[label]]
         outer = [x for x in slices if x.label in network.output]
         summed = [x for x in slices if x.label not in network.output]
@@ -165,13 +169,15 @@ class Slicer:
         """
         target, stage = streaming(self.tree.problem.target), self.stage({})
         allowed = _BLOCKS_PRICE * steps_seconds(stage, target)
-        while (size := _inner_bytes(stage)) > inner_bytes and 2 * prod(stage.counts) <= MAX_SLICES:
+        while (size := _inner_bytes(stage)) > inner_bytes and 2 * stage.slice_count <= MAX_SLICES:
             labels = self.network.sliceable([x for x, extent in enumerate(stage.extents) if extent > 1])
             halves = [self._with_chunk(stage, x, ceil_div(stage.extents[x], 2)) for x in labels]
-            timed = [(steps_seconds(x, target), i) for i, x in enumerate(halves) if _inner_bytes(x) < size]
+            # Labels that are sliced alike halve together, which could leave needlessly small blocks.
+            sizes = range(inner_bytes // _MOST_OVERSHOOT, size)
+            timed = [(steps_seconds(x, target), i) for i, x in enumerate(halves) if _inner_bytes(x) in sizes]
             if not timed or min(timed)[0] > allowed:
                 break
-            stage = halves[min(timed)[1]]
+            stage, allowed = halves[min(timed)[1]], min(allowed, _BLOCKS_PRICE * min(timed)[0])
         return dict(stage.slices)
 
     def spread(self, stage: Stage, slices: int, limit: int | None) -> Stage:
@@ -179,7 +185,7 @@ class Slicer:
         seconds = self.seconds(stage)
         wanted = min(slices, seconds / _TASK_SECONDS)
         halvings = self._ever_smaller(stage)
-        while prod(stage.counts) < wanted and (smaller := next(halvings, None)):
+        while stage.slice_count < wanted and (smaller := next(halvings, None)):
             if self.seconds(smaller) > _SPREAD_PRICE * seconds:
                 break
             if limit is None or smaller.peak_bytes <= limit:
@@ -195,7 +201,7 @@ class Slicer:
 
         The sequence does not depend on the limit, so any peak in it can be met as a limit.
         """
-        while not is_overhead(count := prod(stage.counts), stage.peak_bytes):
+        while not is_overhead(count := stage.slice_count, stage.peak_bytes):
             used = dict.fromkeys([*stage.used_inputs, *(step.output for step in stage.order)])
             largest = heapq.nlargest(_LARGEST_TENSORS, used, key=stage.sizes.__getitem__)
             axes = tuple(label for node in largest for label in stage.steps.nodes[node].axes)
@@ -235,4 +241,5 @@ class Slicer:
         return stage
 
     def _with_chunk(self, stage: Stage, label: int, chunk: int) -> Stage:
-        return self.stage({**dict(stage.slices), label: chunk})
+        tied = self.network.sorted_labels
+        return self.stage(dict(stage.slices) | dict.fromkeys(tied if label in tied else [label], chunk))

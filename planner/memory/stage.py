@@ -1,8 +1,9 @@
 """A stage: a network's steps under a choice of slices, with its loops, live tensors and strides."""
 
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from math import gcd, prod
+from math import comb, gcd, prod
 from typing import NamedTuple
 
 from ..dtypes import COUNTER, HALF_TYPES, SCALED, accumulator, fits_half, is_complex, itemsize, real
@@ -39,6 +40,18 @@ def dense_layout(shape: Sequence[int], order: Sequence[int]) -> Layout:
     return Layout(tuple(strides[axis] for axis in range(len(shape))))
 
 
+def _descending(rank: int, length: int, count: int) -> list[int]:
+    """Return one of the lists of indices below `count` that never rise, by its rank in lexicographic order.
+
+    >>> [_descending(rank, 2, 3) for rank in range(6)]
+    [[0, 0], [1, 0], [1, 1], [2, 0], [2, 1], [2, 2]]
+    """
+    if not length:
+        return []
+    first = bisect_right(range(count), rank, key=lambda x: comb(x + length - 1, length)) - 1
+    return [first, *_descending(rank - comb(first + length - 1, length), length - 1, count)]
+
+
 @dataclass(frozen=True)
 class Stage:
     """A network's steps within nested loops over slices.
@@ -66,8 +79,22 @@ class Stage:
 
     @cached_property
     def counts(self) -> tuple[int, ...]:
-        """The trip count of each loop."""
+        """The number of chunks of each sliced label."""
         return tuple(ceil_div(self.network.extents[label], chunk) for label, chunk in self.slices)
+
+    @cached_property
+    def _independent(self) -> int:
+        """The number of outer loops that take every chunk. A loop inside those stops at the one around it."""
+        return sum(x.label not in self.network.sorted_labels for x in self.slices)
+
+    def _trips(self, depth: int) -> int:
+        """Return how many times the inside of so many outer loops runs."""
+        trips, nested = prod(self.counts[: min(depth, self._independent)]), depth - self._independent
+        return trips * comb(self.counts[-1] + nested - 1, nested) if nested > 0 else trips
+
+    @cached_property
+    def slice_count(self) -> int:
+        return self._trips(len(self.slices))
 
     @cached_property
     def blocks(self) -> int:
@@ -76,7 +103,7 @@ class Stage:
 
     @cached_property
     def slices_per_block(self) -> int:
-        return prod(self.counts) // self.blocks
+        return self.slice_count // self.blocks
 
     @cached_property
     def extents(self) -> tuple[int, ...]:
@@ -109,11 +136,17 @@ class Stage:
 
     def ranges(self, position: int) -> dict[int, range]:
         """Return each sliced label's indices in the slice with this number, outermost loop first."""
-        found = {}
-        for (label, chunk), count in zip(self.slices[::-1], self.counts[::-1]):
+        outer, indices = self._independent, []
+        if outer < len(self.slices):
+            position, rank = divmod(position, self.slice_count // self._trips(outer))
+            indices = _descending(rank, len(self.slices) - outer, self.counts[-1])
+        for count in reversed(self.counts[:outer]):
             position, index = divmod(position, count)
-            found[label] = range(self.network.extents[label])[index * chunk : (index + 1) * chunk]
-        return dict(reversed(found.items()))
+            indices.insert(0, index)
+        return {
+            label: range(self.network.extents[label])[index * chunk : (index + 1) * chunk]
+            for (label, chunk), index in zip(self.slices, indices)
+        }
 
     def box(self, node: int, ranges: dict[int, range]) -> Box:
         """Return the block of a node's stored array that the slice with these ranges needs."""
@@ -145,7 +178,7 @@ class Stage:
 
     def runs(self, node: int) -> int:
         """Return how many times an input of the body is loaded, or a node of it is computed."""
-        return prod(self.counts[: self.depths[node]])
+        return self._trips(self.depths[node])
 
     @cached_property
     def order(self) -> tuple[StageStep, ...]:

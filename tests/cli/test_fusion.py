@@ -44,14 +44,20 @@ def test_a_saved_plan_runs(shell, attended):
     np.testing.assert_allclose(shell.load("o.npy"), attended, atol=1e-13)
 
 
-def test_the_triples_correction_in_blocks(shell):
+@pytest.mark.parametrize(
+    "options",
+    [[], ["--checkpoint", "ck"], pytest.param(["--cluster", "local"], marks=pytest.mark.slow)],
+    ids=str,
+)
+def test_the_triples_correction_in_blocks(shell, options):
     o, v = 4, 22
     shapes = [(o, v), (o, o, v, v), (o, v, v, v), (o, v, o, o), (o, v, o, v), (o,), (v,)]
     inputs = dict(zip(["t1", "t2", "ovvv", "ovoo", "ovov", "eo", "ev"], samples(shapes, "float64")))
     np.savez(shell.folder / "in.npz", **inputs | {"ev": inputs["ev"] + 20})
     job = "-f", ROOT / "examples/triples.ein", "in.npz", "--memory-limit", "6MiB"
-    assert shell.json("plan", *job)["disk_bytes"] == 0
-    assert "check passed" in shell("eval", *job, "--check").stderr
+    assert shell.json("plan", *job, "--save", "plan.json")["disk_bytes"] == 0
+    assert "orbits" in (shell.folder / "plan.json").read_text()
+    assert "check passed" in shell("eval", *job, "--check", *options).stderr
 
 
 def test_the_plan_names_the_kernel(shell):

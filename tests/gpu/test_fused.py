@@ -10,10 +10,13 @@ from triton_einsum.runtime.devices.cpu.device import CpuDevice
 
 from ..fusions import (
     CASES,
+    PERMUTED,
+    PERMUTED_SIZES,
     assert_as_accurate,
     inputs_of,
     masked,
     run_fused,
+    run_in_orbits,
     run_unfused,
     with_hard_values,
 )
@@ -131,6 +134,12 @@ def test_fast_precision_is_tf32(gpu):
 def test_older_gpus(simulator, model, name, dtype):
     kernel, text, _ = CASES[name]
     assert kernel in assert_fused(simulator(gpu=model), text, inputs_of(text, dtype, d=128))
+
+
+@pytest.mark.parametrize("text", some(PERMUTED, 8, start=3))
+def test_permuted_blocks_are_taken_together(gpu, text):
+    inputs = inputs_of(text, "float64", **PERMUTED_SIZES)
+    assert_program(gpu.call(run_in_orbits, text, inputs, block_bytes=220), text, inputs, 1, 1e-12)
 
 
 @pytest.mark.parametrize("seed", range(40) if REAL_GPU else some(range(12), 12))

@@ -1,6 +1,7 @@
 """Which values are fused or computed in blocks, at real sizes and from shapes alone."""
 
 import json
+from itertools import product
 
 import pytest
 
@@ -8,6 +9,7 @@ from triton_einsum.planner.fusion.costs import priced_forms
 from triton_einsum.planner.fusion.masks import mask_of
 from triton_einsum.planner.ir.build import with_gradients
 from triton_einsum.planner.ir.network import Operand
+from triton_einsum.planner.memory.slicing import Slicer
 from triton_einsum.planner.options import Options
 from triton_einsum.planner.plan import make_plan
 from triton_einsum.planner.program.compiled import CompiledProgram
@@ -98,7 +100,18 @@ def test_the_triples_correction_needs_no_disk(limit):
     o, v = 20, 150
     plan = plan_of(*triples(o, v), "float64", memory_limit=limit)
     assert plan.disk_bytes == 0 and plan.peak_bytes < (limit or 10 << 30)
-    assert sum(total_flops(x.plan) for x in plan.parts) < 6.2 * 2 * o**3 * v**3 * (o + v)
+    assert sum(total_flops(x.plan) for x in plan.parts) < 1.4 * 2 * o**3 * v**3 * (o + v)
+
+
+@pytest.mark.parametrize("chunk", [3, 7, 20])
+def test_the_slices_of_orbits_are_those_that_descend(chunk):
+    region = plan_of(*triples(20, 150), "float64").parts[0].plan
+    first, *_ = labels = region.network.descending
+    stage = Slicer(region.network, region.tree).stage({first: chunk})
+    starts = [tuple(x.start for x in stage.ranges(i).values()) for i in range(stage.slice_count)]
+    wanted = [x for x in product(range(0, 20, chunk), repeat=len(labels)) if x[0] >= x[1] >= x[2]]
+    assert starts == (wanted if chunk < 20 else [()])
+    assert max(stage.step_runs) == len(wanted)
 
 
 def test_a_value_that_costs_more_to_compute_again_goes_to_a_file():

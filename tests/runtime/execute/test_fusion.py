@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 
 from triton_einsum.planner.errors import OutOfRange
@@ -10,10 +11,13 @@ from triton_einsum.runtime.devices.cpu import device as cpu
 from ...fusions import (
     CASES,
     PAIRS,
+    PERMUTED,
+    PERMUTED_SIZES,
     UNSTORED,
     assert_as_accurate,
     inputs_of,
     run_fused,
+    run_in_orbits,
     run_unfused,
     with_hard_values,
 )
@@ -49,6 +53,25 @@ def test_diagonals_and_maxima_of_all_pairs(device, text):
     text = PAIRS + text
     inputs = inputs_of(text, "float64", q=60, k=60)
     assert_program(run_fused(device, text, inputs, stores_nothing=True), text, inputs, 1, 1e-12)
+
+
+@pytest.mark.parametrize(("dtype", "block_bytes"), [("float64", 8), ("complex128", 500), ("int64", 250)])
+@pytest.mark.parametrize("text", PERMUTED)
+def test_permuted_blocks_are_taken_together(device, monkeypatch, text, dtype, block_bytes):
+    monkeypatch.setattr(device, "block_bytes", block_bytes)
+    inputs = inputs_of(text, dtype, **PERMUTED_SIZES)
+    assert_program(run_in_orbits(device, text, inputs), text, inputs, 1, 1e-12)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("odd", [0, np.nan, np.inf])
+def test_orbits_are_as_accurate_as_the_separate_steps(device, monkeypatch, dtype, odd):
+    monkeypatch.setattr(device, "block_bytes", 250)
+    text = PERMUTED[4]
+    inputs = inputs_of(text, dtype, **PERMUTED_SIZES)
+    inputs["Y"][3, 2] = odd
+    got = run_in_orbits(device, text, inputs, memory_limit=1 << 20)["o"]
+    assert_as_accurate(got, run_unfused(device, text, inputs)["o"], text, inputs)
 
 
 @pytest.mark.parametrize("seed", range(60))
