@@ -46,6 +46,7 @@ INDICES = {
 }
 SCORES = "s[h,q,k] = Q[h,q,d] * K[h,k,d] * 0.2; "
 ATTEND = "; o[h,q,e] = p[h,q,k] * V[h,k,e]"
+NORMALISE = f"; p[h,q,k] = w[h,q,k] / sum(w[h,q,k], k){ATTEND}"
 
 
 def masked(condition):
@@ -75,15 +76,28 @@ CASES = {
     "loss": Case("accumulate", "o = sum((sum(X[q,d] * Y[k,d], d) - R[q,k]) ** 2, q, k) / 100"),
     "attention": Case("accumulate", f"{SCORES}p[h,q,k] = exp(s[h,q,k] - logsumexp(s[h,q,k], k)){ATTEND}"),
     "softmax": Case("accumulate", f"{SCORES}p[h,q,k] = softmax(s[h,q,k] + B[h,q,k], k){ATTEND}"),
-    "by hand": Case(
-        "accumulate",
-        f"{SCORES}w[h,q,k] = exp(s[h,q,k] - max(s[h,q,k], k)); "
-        f"p[h,q,k] = w[h,q,k] / sum(w[h,q,k], k){ATTEND}",
-    ),
+    "by hand": Case("accumulate", f"{SCORES}w[h,q,k] = exp(s[h,q,k] - max(s[h,q,k], k)){NORMALISE}"),
     "divided last": Case(
         "accumulate",
         f"{SCORES}w[h,q,k] = exp(2 * (s[h,q,k] - max(s[h,q,k], k))); "
         "o[h,q,e] = G[h,q,e] + sum(w[h,q,k] * V[h,k,e], k) / sum(w[h,q,k], k)",
+    ),
+    "base 2": Case("accumulate", f"{SCORES}w[h,q,k] = 2 ** -(max(s[h,q,k], k) - s[h,q,k]){NORMALISE}"),
+    "masked weights": Case(
+        "accumulate",
+        f"{SCORES}m[h,q] = max(where(index(k) > index(q), -inf, s[h,q,k]), k); "
+        f"w[h,q,k] = where(index(k) > index(q), 0, exp(s[h,q,k] - m[h,q])){NORMALISE}",
+        skips=True,
+    ),
+    "unmasked shift": Case(
+        "accumulate",
+        f"{SCORES}w[h,q,k] = where(B[h,q,k] < 1, exp(s[h,q,k] - max(s[h,q,k], k)), 0){NORMALISE}",
+    ),
+    "empty rows": Case(
+        "accumulate",
+        f"{SCORES}p[h,q,k] = where(index(k) < index(q) - 140, "
+        f"softmax(where(index(k) < index(q) - 140, s[h,q,k], -inf), k), 0){ATTEND}",
+        skips=True,
     ),
     "no shift": Case(
         "accumulate", f"{SCORES}o[h,q,e] = sum(exp(s[h,q,k]) * V[h,k,e], k) / sum(exp(s[h,q,k]), k)"

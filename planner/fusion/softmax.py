@@ -7,14 +7,15 @@
 and the second factor can leave the sum. So a kernel keeps m as the largest score so far, sums terms that are
 weighted by `exp(s - m)`, and rescales those sums whenever m grows. That is an online softmax. It is found
 from the algebra alone, so it serves each spelling: by a logsumexp, by a maximum and a sum, or with no shift
-at all.
+at all. A `where` that puts 0 in place of some weights becomes one that puts -inf in place of their scores.
 """
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from math import inf, log
 from typing import NamedTuple
 
-from ..dtypes import HALF_TYPES, is_complex, is_integral
+from ..dtypes import HALF_TYPES, is_complex, is_integral, real
 from .formulas import Formulas, Modes, Reduction, Source
 
 SHIFT = "shift"  # the leaf that is the largest score
@@ -41,6 +42,13 @@ class Position:
     """A leaf that is the number of the first term that equals a total's extreme."""
 
     total: Total
+
+
+class _Mask(NamedTuple):
+    """The condition of a `where` that keeps some terms, and puts 0 in place of the others."""
+
+    condition: int
+    keeps_true: bool
 
 
 class SinglePass:
@@ -114,16 +122,17 @@ class SinglePass:
         inside: list[tuple[int, bool]] = []
         outside: list[tuple[int, bool]] = []
         is_weighted = False
-        for factor, divides in self._factors(reduction.term, outer):
-            if matrix and formulas.leaf_at(factor) == matrix:
+        for factor, divides, mask in self._masked_factors(reduction.term, outer):
+            if matrix and formulas.leaf_at(factor) == matrix and not mask:
                 continue
             if not self._varies(factor) and (self._waits(factor) or outer & formulas.modes(factor)):
-                outside.append((factor, divides))
+                outside.append((self._unless_all_masked(factor, mask, reduction), divides))
             elif not self._waits(factor):
-                inside.append((factor, divides))
-            elif formulas[factor].function == "exp" and not (divides or is_weighted):
+                inside.append((self._masked(factor, mask, 1), divides))
+            elif not (divides or is_weighted):
                 is_weighted = True
-                outside.append(self._weighted(formulas[factor].arguments[0], reduction))
+                rest, rest_divides = self._weighted(self._exponent_of(factor), mask, reduction)
+                outside.append((self._unless_all_masked(rest, mask, reduction), rest_divides))
             else:
                 raise NoSinglePass
         term = self._multiplied(inside, dtype) if inside or not is_weighted else None
@@ -156,6 +165,59 @@ class SinglePass:
         else:
             yield position, divides
 
+    def _masked_factors(self, position: int, outer: Modes) -> Iterator[tuple[int, bool, _Mask | None]]:
+        """Yield a term's factors. A masked weight gives its own factors, each with that mask."""
+        for factor, divides in self._factors(position, outer):
+            function, _, arguments, _, _ = self._formulas[factor]
+            if function == "where" and self._waits(factor) and self._varies(factor) and not divides:
+                condition, if_true, if_false = arguments
+                keeps_true = self._is_number(if_false, 0)
+                kept = list(self._factors(if_true if keeps_true else if_false, outer))
+                has_weight = any(self._waits(x) and self._varies(x) for x, _ in kept)
+                if self._waits(condition) or not (has_weight and (keeps_true or self._is_number(if_true, 0))):
+                    raise NoSinglePass
+                yield from ((*x, _Mask(condition, keeps_true)) for x in kept)
+            else:
+                yield factor, divides, None
+
+    def _is_number(self, position: int, number: float) -> bool:
+        return self._formulas[position].function == "number" and self._formulas[position].value == number
+
+    def _masked(self, value: int, mask: _Mask | None, otherwise: float) -> int:
+        """Return a value with a number in its place for the terms that a mask drops."""
+        if mask is None:
+            return value
+        op, dropped = self._formulas[self._unrounded(value)], 2 if mask.keeps_true else 1
+        is_alike = op.function == "where" and op.arguments[0] == mask.condition
+        if is_alike and self._is_number(op.arguments[dropped], otherwise):
+            return value
+        sides = value, self._formulas.ops.number(otherwise, op.dtype)
+        return self._formulas.apply("where", mask.condition, *(sides if mask.keeps_true else sides[::-1]))
+
+    def _unless_all_masked(self, factor: int, mask: _Mask | None, reduction: Reduction) -> int:
+        """Return a factor that leaves a sum, or 1 where a mask drops every term. It may be NaN there."""
+        if mask is None:
+            return factor
+        formulas, dtype = self._formulas, self._formulas[factor].dtype
+        zero = formulas.ops.number(0, real(dtype))
+        # A maximum with its own identity for the dropped terms, so that their tiles can still be skipped.
+        largest = self._total(Total("max", real(dtype), self._masked(zero, mask, -inf)), reduction)
+        keeps_any = formulas.apply("equal_to", largest, zero)
+        return formulas.apply("where", keeps_any, factor, formulas.ops.number(1, dtype))
+
+    def _exponent_of(self, weight: int) -> int:
+        """Return x for a weight that is `exp(x)`, or a number above 1 to some power."""
+        formulas = self._formulas
+        function, dtype, arguments, _, _ = formulas[weight]
+        if function == "exp":
+            return arguments[0]
+        if function != "power" or is_complex(dtype) or is_integral(dtype):
+            raise NoSinglePass
+        base = formulas[arguments[0]]
+        if base.function != "number" or not 1 < base.value.real < inf:
+            raise NoSinglePass
+        return formulas.apply("multiply", arguments[1], formulas.ops.number(log(base.value.real), dtype))
+
     def _matrix_of(self, reduction: Reduction) -> tuple[Source | None, Modes]:
         """Return the factor that tensor cores can multiply the rest of a term by, and its own kept modes."""
         formulas, dtype = self._formulas, self._formulas[reduction.term].dtype
@@ -177,12 +239,13 @@ class SinglePass:
         self.outer = outer
         return leaf, outer
 
-    def _weighted(self, exponent: int, reduction: Reduction) -> tuple[int, bool]:
+    def _weighted(self, exponent: int, mask: _Mask | None, reduction: Reduction) -> tuple[int, bool]:
         """Take `exp(exponent)` as the weight, and return the factor by which it differs from that."""
         formulas = self._formulas
         score, rest = self._separated(exponent)
         if score is None or rest is None:
             raise NoSinglePass
+        score = self._masked(score, mask, -inf)
         self._use_score(score)
         subtracted = (
             self._unrounded(formulas[rest].arguments[0]) if formulas[rest].function == "negative" else rest
@@ -206,6 +269,9 @@ class SinglePass:
         function, _, arguments, _, _ = formulas[position]
         if function == "rounded":
             return self._separated(arguments[0])
+        if function == "negative":
+            a, b = (self._joined("subtract", None, x) for x in self._separated(arguments[0]))
+            return a, b
         if function in ("add", "subtract"):
             (a, b), (c, d) = map(self._separated, arguments)
             return self._joined(function, a, c), self._joined(function, b, d)

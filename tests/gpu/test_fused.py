@@ -42,6 +42,7 @@ def test_each_kind(gpu, name, dtype):
 
 
 HARD = ["softmax", "nearest", "bias", "by hand", "best", "logsumexp", "causal", "row softmax", "sinkhorn"]
+HARD += ["masked weights", "empty rows"]
 
 
 @pytest.mark.parametrize(("name", "dtype"), some([(x, y) for y in DTYPES[:3] for x in HARD], 10))
