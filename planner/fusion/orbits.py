@@ -33,7 +33,7 @@ class OrbitCone(NamedTuple):
 
     cone: Cone
     blocked: tuple[int, ...]  # these two are labels of the new root
-    permuted: tuple[int, ...]
+    descending: tuple[int, ...]
 
     @classmethod
     def of(cls, nodes: Sequence[Node], blocked: Collection[int]) -> "OrbitCone":
@@ -47,9 +47,9 @@ class OrbitCone(NamedTuple):
         def renamed(axes: Axes) -> Axes:
             return tuple([None if x is None else kept.index(x) for x in axes])
 
-        permuted = labels_of(renamed(permutable(op, blocked)))
-        orders = list(permutations(range(len(permuted))))
-        exchanges = [{permuted[place]: label for place, label in zip(x, permuted)} for x in orders]
+        descending = labels_of(renamed(permutable(op, blocked)))
+        orders = list(permutations(range(len(descending))))
+        exchanges = [{descending[place]: label for place, label in zip(x, descending)} for x in orders]
         total = MapReduce(
             operands=(terms.op.result,) * len(orders),
             terms=tuple(tuple([x.get(y, y) for y in renamed(output)]) for x in exchanges),  # type: ignore[arg-type]
@@ -59,21 +59,21 @@ class OrbitCone(NamedTuple):
             dtype=op.dtype,
             wide=op.wide,
             out_dtype=op.out_dtype,
-            counters=permuted,
+            counters=descending,
             expr=_once_each(orders, op.reduction, terms.op.result.dtype),
         )
         own = labels_of(renamed(tuple(blocked)))
         cone = Cone([*members, terms, Node(root.name, total, (terms.name,) * len(orders))], own)
-        return cls(cone, own, permuted)
+        return cls(cone, own, descending)
 
     def as_node(self) -> Node | None:
         """Return the root's node with a `Region` for its op, or None if there can be none."""
-        node = self.cone.as_node() if self.permuted else None
+        node = self.cone.as_node() if self.descending else None
         if node is None:
             return None
         assert isinstance(node.op, Region)
-        descending = tuple([node.op.members[-1].labels[x] for x in self.permuted])
-        return node._replace(op=node.op.replace(descending=descending))
+        own = tuple([node.op.members[-1].labels[x] for x in self.descending])
+        return node._replace(op=node.op.replace(descending=own))
 
 
 def _once_each(orders: Sequence[Sequence[int]], reduction: str, dtype: str) -> ScalarExpr:

@@ -8,7 +8,7 @@ largest values first, and keeps a change if the estimated time falls.
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from itertools import combinations, islice
+from itertools import combinations
 from math import factorial, inf, prod
 from typing import NamedTuple
 
@@ -50,7 +50,7 @@ _LEAST_SLICE_SHARE = 0.25  # of the limit, that a fused op's least slice may tak
 _LEAST_BLOCKED_BYTES = 256 << 20  # of a value. Any machine holds less, and blocks would only repeat its work
 _MOST_FALLBACK_BYTES = 64 << 20  # of the scratch that a fused step needs on a device with no kernel for it
 _LIKELY_FREE_BYTES = 8 << 30  # beside a region's operands, where no limit is known
-_MOST_PLANNED_CUTS = 3  # of the ways to cut one region. Planning a large one takes a tenth of a second
+_MOST_PLANNED_CUTS = 3  # of each kind, for one region. Planning a large one takes a tenth of a second
 _NEAR_TIE = 1.1  # a way to cut a region is not planned unless it could be faster by this factor
 _MOST_LABELS = 12  # of an op. Tensor networks have more, and their own slicing
 _MOST_MEMBERS = 32
@@ -213,11 +213,12 @@ class _Rounds:
         def price(cone: Sequence[Node], single: Collection[str]) -> _Priced:
             if len(cone) == 1:
                 return _Priced(_streamed_seconds(cone[0].op))
-            best, cuts = _Priced(inf), sorted(self._cuts(cone, single), key=lambda x: x.rank)
-            regions = ((x, node) for x in cuts if (node := x.as_node()))
-            for cut, node in islice(regions, _MOST_PLANNED_CUTS):
-                if cut.least_seconds * _NEAR_TIE < best.seconds:
-                    best = min(best, _Priced(self._region_seconds(node), cut.kind, cut.blocked))
+            best, planned = _Priced(inf), Counter[str]()
+            for cut in sorted(self._cuts(cone, single), key=lambda x: x.rank):
+                if planned[cut.kind] < _MOST_PLANNED_CUTS and (node := cut.as_node()):
+                    planned[cut.kind] += 1
+                    if cut.least_seconds * _NEAR_TIE < best.seconds:
+                        best = min(best, _Priced(self._region_seconds(node), cut.kind, cut.blocked))
             return best
 
         large = (x for x in nodes if self._goes_to_file(x) or x.op.result.bytes > _LEAST_BLOCKED_BYTES)

@@ -164,7 +164,7 @@ class Network:
         return tuple([x.label for x in self.lookups])
 
     @property
-    def sorted_labels(self) -> tuple[int, ...]:
+    def descending(self) -> tuple[int, ...]:
         """The labels that need only the slices in which their indices descend, as `Region` explains."""
         return ()
 

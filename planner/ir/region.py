@@ -33,10 +33,6 @@ class Region(Network):
     descending: tuple[int, ...] = ()
 
     @property
-    def sorted_labels(self) -> tuple[int, ...]:
-        return self.descending
-
-    @property
     def is_ordinary(self) -> bool:
         return False
 

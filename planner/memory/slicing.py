@@ -30,7 +30,9 @@ _LARGEST_TENSORS = 2  # each halving tries the labels of this many tensors
 # A block of the output is finished when it is written, but a summed slice must be added up.
 _OUTPUT_HANDICAP, _SUMMED_HANDICAP = 0.01, 0.02
 _BLOCKS_PRICE = 1.5  # small blocks may multiply the time of a region by this at most
-_MOST_OVERSHOOT = 3  # by which a block may be smaller than wanted: about the root of three halvings
+# A block may be this many times smaller than wanted. Three labels that halve together leave an eighth, so it
+# then misses by about the same factor on either side.
+_MOST_OVERSHOOT = 3
 _SPREAD_PRICE = 2  # sharing among workers may multiply a stage's total time by this at most
 
 # One plan serves every device, so arithmetic is priced at the geometric mean of a GPU's and a CPU's.
@@ -123,9 +125,11 @@ class Slicer:
     def stage(self, chunks: dict[int, int]) -> Stage:
         """Return the stage that slices each label of `chunks` by that many indices."""
         network = self.network
-        if tied := network.sorted_labels:  # `Stage` needs these innermost, and sliced alike
-            chunk = min(chunks.get(x, network.extents[x]) for x in tied)
-            chunks = {x: n for x, n in chunks.items() if x not in tied} | dict.fromkeys(tied, chunk)
+        if descending := network.descending:  # `Stage` needs these innermost, and sliced alike
+            chunk = min(chunks.get(x, network.extents[x]) for x in descending)
+            chunks = {x: n for x, n in chunks.items() if x not in descending} | dict.fromkeys(
+                descending, chunk
+            )
         slices = [Slice(label, chunk) for label, chunk in chunks.items() if chunk < network.extents[label]]
         outer = [x for x in slices if x.label in network.output]
         summed = [x for x in slices if x.label not in network.output]
@@ -177,7 +181,9 @@ class Slicer:
             timed = [(steps_seconds(x, target), i) for i, x in enumerate(halves) if _inner_bytes(x) in sizes]
             if not timed or min(timed)[0] > allowed:
                 break
-            stage, allowed = halves[min(timed)[1]], min(allowed, _BLOCKS_PRICE * min(timed)[0])
+            seconds, best = min(timed)
+            # Skipped slices save time, so the price is relative to the fastest stage so far.
+            stage, allowed = halves[best], min(allowed, _BLOCKS_PRICE * seconds)
         return dict(stage.slices)
 
     def spread(self, stage: Stage, slices: int, limit: int | None) -> Stage:
@@ -241,5 +247,7 @@ class Slicer:
         return stage
 
     def _with_chunk(self, stage: Stage, label: int, chunk: int) -> Stage:
-        tied = self.network.sorted_labels
-        return self.stage(dict(stage.slices) | dict.fromkeys(tied if label in tied else [label], chunk))
+        descending = self.network.descending
+        return self.stage(
+            dict(stage.slices) | dict.fromkeys(descending if label in descending else [label], chunk)
+        )

@@ -85,7 +85,7 @@ class Stage:
     @cached_property
     def _independent(self) -> int:
         """The number of outer loops that take every chunk. A loop inside those stops at the one around it."""
-        return sum(x.label not in self.network.sorted_labels for x in self.slices)
+        return sum(x.label not in self.network.descending for x in self.slices)
 
     def _trips(self, depth: int) -> int:
         """Return how many times the inside of so many outer loops runs."""

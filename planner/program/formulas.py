@@ -25,6 +25,12 @@ class Number(NamedTuple):
     value: complex
 
 
+class _Huge(float):
+    """An integer past 64 bits. To an array it is a float, but constants fold exactly, as in `2**64 - 1`."""
+
+    whole: int
+
+
 @dataclass(frozen=True, eq=False)
 class Formula:
     """An elementwise function of other items, which are broadcast over all their labels."""
@@ -149,6 +155,8 @@ def folded(function: str, values: Sequence[complex]) -> Number:
 
 
 def _folded(function: str, values: Sequence[complex]) -> Number:
+    if function in ("add", "subtract"):
+        values = [x.whole if isinstance(x, _Huge) else x for x in values]
     if function == "power" and all(isinstance(x, int) for x in values):
         base, exponent = values
         if abs(exponent) >= LARGEST_WHOLE.bit_length():
@@ -156,7 +164,11 @@ def _folded(function: str, values: Sequence[complex]) -> Number:
     result = function_named(function).fold(*values)
     if isinstance(result, complex) and not any(isinstance(x, complex) for x in values):
         raise ValueError  # a root of a negative number, which is NaN to NumPy
-    return Number(float(result) if isinstance(result, int) and abs(result) >= LARGEST_WHOLE else result)
+    if isinstance(result, int) and abs(result) >= LARGEST_WHOLE:
+        huge = _Huge(result)
+        huge.whole = result
+        return Number(huge)
+    return Number(result)
 
 
 def expr_of(item: Read | Formula, dtype: str, reduction: str) -> ScalarExpr:

@@ -50,11 +50,11 @@ def test_a_saved_plan_runs(shell, attended):
     ids=str,
 )
 def test_the_triples_correction_in_blocks(shell, options):
-    o, v = 4, 22
+    o, v = 10, 12
     shapes = [(o, v), (o, o, v, v), (o, v, v, v), (o, v, o, o), (o, v, o, v), (o,), (v,)]
     inputs = dict(zip(["t1", "t2", "ovvv", "ovoo", "ovov", "eo", "ev"], samples(shapes, "float64")))
     np.savez(shell.folder / "in.npz", **inputs | {"ev": inputs["ev"] + 20})
-    job = "-f", ROOT / "examples/triples.ein", "in.npz", "--memory-limit", "6MiB"
+    job = "-f", ROOT / "examples/triples.ein", "in.npz", "--memory-limit", "8MiB"
     assert shell.json("plan", *job, "--save", "plan.json")["disk_bytes"] == 0
     assert "orbits" in (shell.folder / "plan.json").read_text()
     assert "check passed" in shell("eval", *job, "--check", *options).stderr

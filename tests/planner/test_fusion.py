@@ -114,6 +114,26 @@ def test_the_slices_of_orbits_are_those_that_descend(chunk):
     assert max(stage.step_runs) == len(wanted)
 
 
+def test_orbits_that_do_not_fit_leave_the_plain_blocks_their_turn():
+    o, v = 5, 60
+    plan = plan_of(*triples(o, v), "float64", memory_limit=100 << 20)
+    assert sum(total_flops(x.plan) for x in plan.parts) < 4 * 2 * o**3 * v**3 * (o + v)
+
+
+@pytest.mark.parametrize(
+    ("text", "is_stored"),
+    [
+        ("o = sum(s[q,k] > s[k,q], q, k)", True),
+        ("t[q,k] = s[q,k] - s[k,q]; o[q] = sum(sign(t[q,k]), k)", True),
+        ("o[q] = sum(s[q,k] > s[q,j], k, j)", False),  # a block of rows holds both
+        ("o = sum(tanh(s[q,k] - s[k,q]) ** 2, q, k)", False),
+    ],
+)
+def test_a_value_that_is_compared_with_itself_is_computed_once(text, is_stored):
+    plan = plan_of(PAIRS + text, {"X": (30_000, 64), "Y": (30_000, 64)}, memory_limit=1 << 30)
+    assert (plan.disk_bytes > 0) == is_stored
+
+
 def test_a_value_that_costs_more_to_compute_again_goes_to_a_file():
     text = "G[i,j] = A[i,k] * A[j,k]; H[i,j] = G[i,k] * G[k,j]"
     plan = plan_of(text, {"A": (40_000, 40_000)}, memory_limit=2 << 30)

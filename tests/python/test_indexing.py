@@ -119,6 +119,8 @@ def test_meaning(text, wanted):
         ("u[i]", "s[i]"),
         ("s[i] + 0", "u[i] + 0"),
         ("u[i]", "-1"),
+        ("u[i]", "2**64"),
+        ("u[i]", "2**64 - 1"),
         ("u[i]", "-2**62"),
         ("s[i]", "2**63"),
         ("-2**63 - 1", "s[i]"),
@@ -126,7 +128,7 @@ def test_meaning(text, wanted):
     ],
 )
 def test_integers_of_both_signs_compare_exactly(left, test, right):
-    u = np.array([2**53 + 1, 2**63 - 1, 2**63, 2**64 - 5, 0, 2**60, 2**63], "uint64")
+    u = np.array([2**53 + 1, 2**63 - 1, 2**63, 2**64 - 5, 0, 2**60, 2**64 - 1], "uint64")
     s = np.array([2**53, 2**63 - 2, 2**63 - 1, -5, 0, 2**60, -(2**63)], "int64")
     condition = f"({left}) {test} ({right})"
     wanted = [eval(condition, {"u": u.tolist(), "s": s.tolist(), "i": i}) for i in range(len(u))]
