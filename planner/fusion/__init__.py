@@ -2,6 +2,7 @@
 
 search    chooses the values, by the estimates of `costs`
 ties      says which values must be computed only once, since they are compared with their own elements
+self_ties finds those that are compared with themselves
 diagonals computes a diagonal apart from its matrix, which can then be fused
 cones     joins a node and the values that it absorbs into one `Region`
 orbits    takes together the blocks that a reduction reads in permuted orders

@@ -64,6 +64,7 @@ class TileForm(NamedTuple):
     result: int  # its position: of the values if there are no totals, and of the totals otherwise
     totals: tuple[Total, ...] = ()
     score: int | None = None
+    rate: float = 1.0  # a term's weight is `exp(rate * (score - the largest score))`
     outer: Modes = _NO_MODES  # of the totals that have a matrix
     unrolled: Modes = _NO_MODES  # the short modes for each of whose indices a total has its own accumulator
 
@@ -121,9 +122,8 @@ def _accumulated_tiles(formulas: Formulas, summed: Modes, kept: Modes) -> TileFo
     if not reductions or not summed.isdisjoint(formulas.modes(root)):
         raise NoSinglePass
     found = SinglePass(formulas, reductions, root)
-    form = TileForm(
-        _NO_MODES, _NO_MODES, _NO_MODES, (), found.closing, tuple(found.totals), found.score, found.outer
-    )
+    form = TileForm(_NO_MODES, _NO_MODES, _NO_MODES, (), found.closing, tuple(found.totals))
+    form = form._replace(score=found.score, rate=found.rate, outer=found.outer)
     is_plain_product = all(
         x.matrix and not x.is_weighted and isinstance(formulas.leaf_at(x.term or 0), Source)
         for x in form.totals

@@ -386,7 +386,7 @@ class _Search:
             nodes = [self._nodes[x] for x in (*self._in_order(cone), root)]
             is_possible = not cone or (
                 len(cone) < _MOST_MEMBERS
-                and cone.isdisjoint(self._ties.stored)
+                and self._ties.allows(root, cone)
                 and all(map(can_fuse, nodes))
                 and not self._hoards(nodes)
             )

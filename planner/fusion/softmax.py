@@ -10,7 +10,7 @@ from the algebra alone, so it serves each spelling: by a logsumexp, by a maximum
 at all. A `where` that puts 0 in place of some weights becomes one that puts -inf in place of their scores.
 """
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from math import inf, log
 from typing import NamedTuple
@@ -20,6 +20,7 @@ from .formulas import Formulas, Modes, Reduction, Source
 
 SHIFT = "shift"  # the leaf that is the largest score
 UNROLLED_SIDE = 4  # a matrix with up to this many columns is no work for tensor cores
+_LEAST_RATE = 1e-30  # a rate and its reciprocal stay well within float32's range
 
 
 class NoSinglePass(Exception):
@@ -32,7 +33,7 @@ class Total(NamedTuple):
     kind: str  # "sum", "max", "min", "argmax" or "argmin". The last two also keep a `Position`
     dtype: str
     term: int | None = None
-    is_weighted: bool = False  # by `exp(score - SHIFT)`
+    is_weighted: bool = False  # by `exp(rate * (score - SHIFT))`
     matrix: Source | None = None  # the right operand of a product on tensor cores
     compute: str = ""  # the type in which that product multiplies
 
@@ -58,6 +59,7 @@ class SinglePass:
         self._formulas, self._reductions = formulas, reductions
         self._summed = reductions[-1].summed
         self.score: int | None = None
+        self.rate = 1.0  # the positive factor in each weight's exponent
         self.outer: Modes = frozenset()  # the modes that only a matrix has
         self._values = {x: self._value_of(x) for x in reductions}
         self.closing = self._closed(root)  # the root, from the totals, SHIFT and operands
@@ -96,10 +98,11 @@ class SinglePass:
         assert self.score is not None
         return self._formulas.leaf(SHIFT, self._formulas[self.score].dtype, reduction.kept - self.outer)
 
-    def _use_score(self, score: int) -> None:
-        if self.score not in (None, score) or is_complex(self._formulas[score].dtype):
+    def _use_score(self, score: int, rate: float = 1.0) -> None:
+        is_second = self.score is not None and (self.score, self.rate) != (score, rate)
+        if is_second or is_complex(self._formulas[score].dtype):
             raise NoSinglePass
-        self.score = score
+        self.score, self.rate = score, rate
 
     def _value_of(self, reduction: Reduction) -> int:
         """Return a reduction's value from accumulators, and from the reductions before it."""
@@ -242,6 +245,8 @@ class SinglePass:
     def _weighted(self, exponent: int, mask: _Mask | None, reduction: Reduction) -> tuple[int, bool]:
         """Take `exp(exponent)` as the weight, and return the factor by which it differs from that."""
         formulas = self._formulas
+        if scaled := self._scaled_weight(exponent, mask, reduction):
+            return scaled
         score, rest = self._separated(exponent)
         if score is None or rest is None:
             raise NoSinglePass
@@ -254,6 +259,49 @@ class SinglePass:
         if isinstance(normaliser, Reduction) and (normaliser.kind, normaliser.term) == ("logsumexp", score):
             return self._total(Total("sum", formulas[score].dtype, None, True), normaliser), True
         return formulas.apply("exp", formulas.apply("add", self._shift(reduction), rest)), False
+
+    def _scaled_weight(
+        self, exponent: int, mask: _Mask | None, reduction: Reduction
+    ) -> tuple[int, bool] | None:
+        """Do as `_weighted` does if the exponent scales a score once its shift is off, or else return None.
+
+        A large score would lose its last bits if it were scaled first.
+        """
+        x, slope, at = self._linear(exponent)
+        if abs(slope) == 1 or self._waits(x):
+            return None
+
+        def signed(value: int) -> int:
+            return value if slope > 0 else self._formulas.apply("negative", value)
+
+        self._use_score(self._masked(signed(x), mask, -inf), abs(slope))
+        return self._formulas.apply("exp", at(signed(self._shift(reduction)))), False
+
+    def _linear(self, position: int) -> tuple[int, float, Callable[[int], int]]:
+        """Return a value as a linear function of some x: x, the constant slope, and that function."""
+        formulas = self._formulas
+        function, _, arguments, _, _ = formulas[position]
+        varying = [place for place, x in enumerate(arguments) if self._varies(x)]
+        if not self._waits(position) or len(varying) != 1:
+            return position, 1, lambda x: x
+        (place,), other = varying, formulas[arguments[-1 - varying[0]]]
+        is_number = other.function == "number" and not is_complex(other.dtype)
+        if function in ("add", "subtract", "negative", "rounded"):
+            slope = -1.0 if (function, place) in (("subtract", 1), ("negative", 0)) else 1.0
+        elif (function == "multiply" or (function, place) == ("divide", 0)) and is_number and other.value:
+            slope = other.value.real if function == "multiply" else 1 / other.value.real
+        else:
+            return position, 1, lambda x: x
+        x, rate, at = self._linear(arguments[place])
+        if not _LEAST_RATE < abs(slope * rate) < 1 / _LEAST_RATE:
+            raise NoSinglePass
+        if function == "rounded":
+            return x, rate, at
+        return (
+            x,
+            slope * rate,
+            lambda y: formulas.apply(function, *arguments[:place], at(y), *arguments[place + 1 :]),
+        )
 
     def _unrounded(self, position: int) -> int:
         op = self._formulas[position]
@@ -275,16 +323,6 @@ class SinglePass:
         if function in ("add", "subtract"):
             (a, b), (c, d) = map(self._separated, arguments)
             return self._joined(function, a, c), self._joined(function, b, d)
-        if function == "multiply" and not self._waits(arguments[0]):
-            arguments = arguments[::-1]
-        if function in ("multiply", "divide") and not (
-            self._waits(arguments[1]) or self._varies(arguments[1])
-        ):
-            a, b = (
-                x if x is None else formulas.apply(function, x, arguments[1])
-                for x in self._separated(arguments[0])
-            )
-            return a, b
         raise NoSinglePass
 
     def _joined(self, function: str, first: int | None, second: int | None) -> int | None:

@@ -3,7 +3,8 @@
 An argmax, the gradient of a maximum, `s[k] == max(s[k], k)` and a rank such as `s[q,k] > s[q,t[q]]` all
 compare the two. A value that is computed twice may be rounded in two ways. So a cone that computes compared
 terms again also computes their maximum again, from the same instance of them. Terms that are picked by
-position are stored. A value that is compared with itself, as in `s[i,j] > s[j,i]`, has a single instance.
+position are stored. A value that is compared with itself, as in `s[i,j] > s[j,i]`, has a single instance in
+the cone that compares it.
 """
 
 from collections.abc import Collection, Iterator, Sequence
@@ -13,9 +14,10 @@ from math import prod
 from ..dtypes import is_integral
 from ..ir.expr import ScalarExpr
 from ..ir.graph import Node
-from ..ir.network import Axes, Network, labels_of
+from ..ir.network import Network, labels_of
 from ..ir.ops import MapReduce
 from ..ir.region import Region
+from .self_ties import self_comparisons
 
 # A last bit of an argument changes these by little. Of `divide` that is so only for the first argument.
 _SMOOTH = frozenset(
@@ -63,12 +65,8 @@ class Ties:
         self.stored: set[str] = set()  # the values that must be computed once
         self._terms: dict[str, set[str]] = {}  # of each reduction that picks an element, which is compared
         self._pickers: dict[str, list[str]] = {}  # of each value that is among some terms
-        self._read_twice: dict[str, set[str]] = {}  # the terms that each node compares with themselves
+        self._self_comparisons = self_comparisons(nodes)
         for node in nodes:
-            for place in _read_in_another_way(node):
-                terms = self._terms_of(node.reads[place : place + 1])
-                if terms and self._is_compared(terms, node, place):
-                    self._read_twice.setdefault(node.name, set()).update(terms)
             for place in _read_by_position(node.op):
                 terms = self._terms_of(node.reads[place : place + 1])
                 self.stored |= terms if terms and self._is_compared(terms, node, place) else set()
@@ -132,24 +130,23 @@ class Ties:
 
     def needed(self, root: str, cone: Collection[str]) -> set[str]:
         """Return the values that a cone must also have."""
-        return {name for _, names in self._tied(root, cone) for name in names}
+        own = (x for x in self._self_comparisons if x.value in cone and x.comparer in (root, *cone))
+        return set().union(*(names for _, names in self._tied(root, cone)), *(x.between for x in own))
+
+    def allows(self, root: str, cone: Collection[str]) -> bool:
+        """Return whether a node may compute these values again."""
+        stores_one_side = any(x.value in cone and root in x.between for x in self._self_comparisons)
+        return self.stored.isdisjoint(cone) and not stores_one_side
 
     def compared(self, root: str, cone: Collection[str]) -> set[str]:
         """Return the values of a cone that may have only one instance."""
         picked = (self._terms[picker] for picker, _ in self._tied(root, cone))
-        read_twice = (self._read_twice.get(x, ()) for x in (root, *cone))
-        return set().union(*picked, *read_twice).intersection(cone)
+        own = {x.value for x in self._self_comparisons if x.comparer in (root, *cone)}
+        return own.union(*picked).intersection(cone)
 
 
 def _reduces(op: Network) -> bool:
     return not {*op.output, *op.looked_up, None}.issuperset(x for term in op.terms for x in term)
-
-
-def _read_in_another_way(node: Node) -> list[int]:
-    """Return the operands that are the same value as an earlier one, under other labels."""
-    first: dict[str, Axes] = {}
-    reads = enumerate(zip(node.reads, node.op.terms))
-    return [place for place, (name, term) in reads if first.setdefault(name, term) != term]
 
 
 def _read_by_position(op: Network) -> list[int]:

@@ -23,7 +23,7 @@ from .formulas import (
     varies,
 )
 from .integers import summed_without_wrapping, without_wrapping
-from .syntax import LARGEST_WHOLE, Indices, SourceLocation
+from .syntax import Huge, Indices, SourceLocation
 from .values import BoundOp, Labels, RangeGuard, Read, ValueTable, elements
 
 # A formula past either limit is split. A kernel has 4 KiB of parameters, and a gradient adds 3 reads.
@@ -174,13 +174,11 @@ class FormulaBuilder:
 
     def _are_huge_integers(self, items: Sequence[Item]) -> bool:
         """Return whether all of these are integers that float64 might round."""
-
-        def is_integer(item: Item) -> bool:
-            if isinstance(item, Number):
-                return isinstance(item.value, int) or LARGEST_WHOLE <= abs(item.value) < inf
-            return is_integral(item.dtype)
-
-        return all(is_integer(x) and self.range_of(x).magnitude >= _EXACT_IN_FLOAT64 for x in items)
+        return all(
+            (isinstance(x.value, int | Huge) if isinstance(x, Number) else is_integral(x.dtype))
+            and self.range_of(x).magnitude >= _EXACT_IN_FLOAT64
+            for x in items
+        )
 
     def _compared_across_signs(self, function: str, sides: Sequence[Item], place: SourceLocation) -> Item:
         """Compare integers that no one dtype holds. It is exact, as in NumPy."""

@@ -11,7 +11,7 @@ from ..fork_safety import cached_property
 from ..ir.expr import ExprBuilder, ScalarExpr
 from ..ir.functions import function_named
 from ..promotion import result_dtype
-from .syntax import LARGEST_WHOLE
+from .syntax import LARGEST_WHOLE, Huge, constant_of
 from .values import Read, sizes_of
 
 CAST = "cast"  # as a formula's function
@@ -23,12 +23,6 @@ class Number(NamedTuple):
     """A Python scalar. It is weakly typed (NEP 50): it promotes an array only to its own kind of number."""
 
     value: complex
-
-
-class _Huge(float):
-    """An integer past 64 bits. To an array it is a float, but constants fold exactly, as in `2**64 - 1`."""
-
-    whole: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -155,20 +149,16 @@ def folded(function: str, values: Sequence[complex]) -> Number:
 
 
 def _folded(function: str, values: Sequence[complex]) -> Number:
-    if function in ("add", "subtract"):
-        values = [x.whole if isinstance(x, _Huge) else x for x in values]
+    if function in ("add", "subtract", "multiply", "negative"):
+        values = [x.whole if isinstance(x, Huge) else x for x in values]
     if function == "power" and all(isinstance(x, int) for x in values):
         base, exponent = values
-        if abs(exponent) >= LARGEST_WHOLE.bit_length():
+        if abs(exponent) >= 2 * LARGEST_WHOLE.bit_length():  # an exact power could take very long
             values = [base.real * 1.0, exponent]
     result = function_named(function).fold(*values)
     if isinstance(result, complex) and not any(isinstance(x, complex) for x in values):
         raise ValueError  # a root of a negative number, which is NaN to NumPy
-    if isinstance(result, int) and abs(result) >= LARGEST_WHOLE:
-        huge = _Huge(result)
-        huge.whole = result
-        return Number(huge)
-    return Number(result)
+    return Number(constant_of(result))
 
 
 def expr_of(item: Read | Formula, dtype: str, reduction: str) -> ScalarExpr:

@@ -13,7 +13,6 @@ from ..text import is_past_range, past_range, plural, shorten
 from .spelling import spell
 from .subscripts import affine_form
 from .syntax import (
-    LARGEST_WHOLE,
     Along,
     Condition,
     Exchange,
@@ -29,6 +28,7 @@ from .syntax import (
     Statement,
     Tensor,
     Terms,
+    constant_of,
 )
 from .text import MAX_IN_A_ROW, MAX_NESTING, TOO_DEEP, ProgramText
 
@@ -243,11 +243,10 @@ class _Parser:
 
         match node:
             case ast.Constant(int() | float() | complex() as value) if not isinstance(value, bool):
-                is_huge = isinstance(value, int) and value >= LARGEST_WHOLE
                 typed = self._text.typed_as(node)
                 if value.real > sys.float_info.max if isinstance(value, int) else is_past_range(typed):
                     raise place.error(str(past_range(typed)))
-                return Literal(place, float(value.real) if is_huge else value)
+                return Literal(place, constant_of(value))
             case ast.Constant(True | False | None) if self._in_brackets:
                 raise self._text.error(node, "is a keyword of Python, and so no index; rename it")
             case ast.Name() if (name := self._text.typed_as(node)) in self._counters:

@@ -13,6 +13,21 @@ CONSTANTS = {"pi": pi, "inf": inf, "nan": nan}  # unless an input or a statement
 LARGEST_WHOLE = 2**64  # from here on a number is a float, so that a tower of powers ends at once
 
 
+class Huge(float):
+    """An integer past 64 bits. To an array it is a float, but constants such as `2**64 - 1` are exact."""
+
+    whole: int
+
+
+def constant_of(number: complex) -> complex:
+    """Return a number as a program holds it."""
+    if not isinstance(number, int) or abs(number) < LARGEST_WHOLE:
+        return number
+    huge = Huge(number)
+    huge.whole = number
+    return huge
+
+
 class SourceLocation(NamedTuple):
     """A position in a program's text. Both numbers count from 1."""
 

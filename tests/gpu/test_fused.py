@@ -10,6 +10,7 @@ from triton_einsum.runtime.devices.cpu.device import CpuDevice
 
 from ..fusions import (
     CASES,
+    NORMALISE,
     PERMUTED,
     PERMUTED_SIZES,
     assert_as_accurate,
@@ -56,6 +57,21 @@ def test_a_nan_in_a_tile_that_the_mask_rules_out_still_counts(gpu, name):
     inputs = inputs_of(CASES[name].text, "bfloat16")
     inputs["V"][1, -1, 2] = np.nan
     assert_fused(gpu, CASES[name].text, inputs)
+
+
+@pytest.mark.parametrize(
+    ("weight", "dtype", "columns"),
+    some(
+        [("10 ** (s[h,q,k] - m[h,q])", "float32", 251), ("exp((m[h,q] - s[h,q,k]) / -3)", "float64", 3000)], 2
+    ),
+)
+def test_large_scores_are_scaled_after_their_shift(gpu, weight, dtype, columns):
+    scores = "s[h,q,k] = Q[h,q,d] * K[h,k,d] + B[h,q,k]; m[h,q] = max(s[h,q,k], k)"
+    text = f"{scores}; w[h,q,k] = {weight}{NORMALISE}"
+    inputs = inputs_of(text, dtype, h=1, k=columns)
+    inputs |= {x: inputs[x].round() for x in "QK"} | {"B": inputs["B"].round() + 1e4}  # so that s is exact
+    inputs["B"][0, 5] = np.finfo("float32").min
+    assert assert_fused(gpu, text, inputs).count("accumulate") == 1
 
 
 def test_rows_whose_every_tile_is_skipped_are_nan(gpu):

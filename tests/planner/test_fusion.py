@@ -126,7 +126,12 @@ def test_orbits_that_do_not_fit_leave_the_plain_blocks_their_turn():
         ("o = sum(s[q,k] > s[k,q], q, k)", True),
         ("t[q,k] = s[q,k] - s[k,q]; o[q] = sum(sign(t[q,k]), k)", True),
         ("o[q] = sum(s[q,k] > s[q,j], k, j)", False),  # a block of rows holds both
-        ("o = sum(tanh(s[q,k] - s[k,q]) ** 2, q, k)", False),
+        ("t[q,k] = 2 * s[k,q]; o = sum(2 * s[q,k] == t[q,k], q, k)", True),
+        ("t[q,k] = abs(s[q,k]); o = sum(abs(s[q,k]) == t[k,q], q, k)", True),
+        ("t[q,k] = abs(s[q,k]); o = sum(abs(s[q,k]) == t[q,k], q, k)", False),
+        ("o = sum(log(1 + exp(s[q,k] - s[k,q])), q, k)", False),
+        ("o = sum(s[q,k] + s[k,q] > 1, q, k)", False),
+        ("o[q] = argmax((s[q,k] + s[k,q]) / 2, k)", False),
     ],
 )
 def test_a_value_that_is_compared_with_itself_is_computed_once(text, is_stored):

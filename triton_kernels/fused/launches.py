@@ -111,6 +111,7 @@ class FusedTiling(NamedTuple):
     is_ragged: bool  # whether the last step passes the last column
     has_score: bool
     score_type: Type
+    rate: float  # as in `TileForm`
     index_type: Type
     redoes: bool
 
@@ -335,6 +336,7 @@ class TileLaunches:
             columns=variable(columns),
             is_ragged=columns % tile.n != 0,
             has_score=form.score is not None,
+            rate=form.rate,
             score_type=scalar_type(layout.partial_dtype(SHIFT)),
             index_type=self.builder.index_type(self.viewed, orders),
             redoes=redoes,
@@ -593,9 +595,12 @@ class TileLaunches:
             term = formulas.ops.cast(stored(leaf), leaf.dtype)
             if leaf.is_weighted:
                 shift = reduced(stored(SHIFT), "max")
-                lowest, zero = (formulas.ops.number(x, formulas[shift].dtype) for x in (-inf, 0))
+                lowest, zero, rate = (
+                    formulas.ops.number(x, formulas[shift].dtype) for x in (-inf, 0, self.form.rate)
+                )
                 base = apply("where", apply("equal_to", shift, lowest), zero, shift)
-                term = apply("multiply", apply("exp", apply("subtract", stored(SHIFT), base)), term)
+                gap = apply("multiply", apply("subtract", stored(SHIFT), base), rate)
+                term = apply("multiply", apply("exp", gap), term)
             return reduced(term, leaf.kind.removeprefix("arg"))
 
         result = formulas.substituted(self.form.result, value_of)

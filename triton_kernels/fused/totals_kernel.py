@@ -19,13 +19,17 @@ NO_POSITION = tl.constexpr(2**31 - 1)  # past any column of one tile
 
 
 @triton.jit
-def weight_of(gap: tl.tensor) -> tl.tensor:
-    """Return exp(gap), for a gap of at most 0.
+def weight_of(gap: tl.tensor, RATE: tl.constexpr) -> tl.tensor:
+    """Return exp(RATE * gap), for a gap of at most 0.
 
     In float32 the product's rounding costs a relative error of |gap| epsilons, but only in a weight that is
     exp(gap) of the largest. That is less than one epsilon of the sum.
     """
-    return libdevice.exp(gap) if gap.dtype.is_fp64() else tl.exp2(gap * LOG2_E)
+    if gap.dtype.is_fp64():
+        weight = libdevice.exp(gap * tl.full((), RATE, tl.float64))
+    else:
+        weight = tl.exp2(gap * (RATE * LOG2_E))
+    return weight
 
 
 @triton.jit
@@ -106,7 +110,8 @@ def add_tile(
         score = within(terms[0], step, tl.full((), float("-inf"), tl.float32), tiling)
         shift = maximum(shift, of_rows(score, "max"))
         base = tl.where(shift == float("-inf"), 0, shift)  # where all is masked so far, the weights are 0
-        weights, decay = weight_of(score - base[:, None]), weight_of(state[0][0] - base)
+        weights = weight_of(score - base[:, None], tiling.rate)
+        decay = weight_of(state[0][0] - base, tiling.rate)
     added = ((shift, shift),)
     for i in tl.static_range(len(totals)):
         first, second = state[1 + i]

@@ -19,6 +19,7 @@ from ....planner.program.syntax import (
     Factors,
     FunctionCall,
     Group,
+    Huge,
     Index,
     Literal,
     Reduction,
@@ -356,6 +357,8 @@ class _ProgramEvaluator:
         labels = tuple(dict.fromkeys(x for argument in arguments for x in argument.labels))
         arrays = [x.along(labels) for x in arguments]
         is_number = all(map(_is_number, arrays))
+        if function in _STEPS or (is_number and function in ("add", "subtract", "multiply", "negative")):
+            arrays = [x.whole if isinstance(x, Huge) else x for x in arrays]
         if is_number and function in _OF_PYTHON:  # whose integers do not wrap
             return _IndexedArray(_OF_PYTHON[function](*arrays), labels)
         is_reciprocal = function == "power" and isinstance(arrays[1], int) and arrays[1] < 0
