@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from ..dtypes import is_integral
-from ..ir.expr import ScalarExpr
+from ..ir.expr import ScalarExpr, ScalarOp
 from ..ir.graph import Node
 from ..ir.network import Network
 from ..ir.ops import MapReduce
@@ -43,10 +43,11 @@ class _Compared(Exception):
 
 def self_comparisons(nodes: Sequence[Node]) -> list[SelfComparison]:
     """Return each comparison of floats that a node makes between two reads of another's result."""
-    readers: dict[str, list[int]] = {}
-    for place, node in enumerate(nodes):
-        for name in node.reads:
-            readers.setdefault(name, []).append(place)
+    readers: dict[str, list[int]] = {}  # only those from which a comparison is reached element by element
+    for place, node in reversed(list(enumerate(nodes))):
+        if _jumps(node.op) or (node.name in readers and _is_elementwise(node.op)):
+            for name in node.reads:
+                readers.setdefault(name, []).append(place)
     shared = (x for x in nodes if len(readers.get(x.name, ())) > 1 and not is_integral(x.op.result.dtype))
     return [found for x in shared for found in _comparisons_of(x.name, nodes, readers)]
 
@@ -83,8 +84,25 @@ def _origin_of(op: Network, given: Sequence[_Origin]) -> _Origin:
             origins.append(_origin_of(member.op, [origins[i] for i in member.reads]))
         return origins[-1]
     origin = _origin_in(op.expr, given) if isinstance(op, MapReduce) else _joined(given)
-    is_elementwise = {*op.output, None}.issuperset(x for term in op.terms for x in term)
-    return origin if is_elementwise else _UNRELATED
+    return origin if _is_elementwise(op) else _UNRELATED
+
+
+def _is_elementwise(op: Network) -> bool:
+    """Return whether an op has no reduction. For a region, that is its last member."""
+    op = op.members[-1].op if isinstance(op, Region) else op
+    return {*op.output, None}.issuperset(x for term in op.terms for x in term)
+
+
+def _jumps(op: Network) -> bool:
+    """Return whether an op applies a function to floats that is not continuous."""
+    if isinstance(op, Region):
+        return any(_jumps(x.op) for x in op.members)
+    ops = op.expr.ops if isinstance(op, MapReduce) else ()
+    return any(not is_integral(ops[i].dtype) for x in ops if _is_jump(x) for i in x.arguments)
+
+
+def _is_jump(op: ScalarOp) -> bool:
+    return op.function in _JUMPS or is_integral(op.dtype)
 
 
 def _origin_in(expr: ScalarExpr, given: Sequence[_Origin]) -> _Origin:
@@ -94,7 +112,7 @@ def _origin_in(expr: ScalarExpr, given: Sequence[_Origin]) -> _Origin:
         origin = _joined(sides)
         if len({x.reads for x in sides if x.reads}) > 1 and op.function in (*_JUMPS, "subtract", "divide"):
             origin = origin._replace(is_difference=True)
-        if origin.is_difference and (op.function in _JUMPS or is_integral(op.dtype)):
+        if origin.is_difference and _is_jump(op):
             raise _Compared
         origins.append(_UNRELATED if is_integral(op.dtype) else origin)
     return origins[-1]
