@@ -37,6 +37,25 @@ GRADIENTS = [D @ (B @ C).T, A.T @ D @ C.T, (A @ B).T @ D]  # of the chain, with 
 POWER = "y[i] = m[i,j] * x[j]; x[i] = y[i] / sqrt(sum(y[k] * y[k], k))"
 LAYER = "h[i,l] = a[i,j] * b[j,k] * c[k,l]; y[i] = max(tanh(h[i,l] / 200) + d[i,l], l)"
 LAYERED = (np.tanh(A @ B @ C / 200) + D).max(1)
+ATTENTION = (
+    "s[i,k] = a[i,j] * b[j,k]; w[i,k] = exp((s[i,k] - max(s[i,k], k)) / x[i]); y[i,l] = w[i,k] * c[k,l]"
+)
+ATTENDED = np.exp((A @ B - (A @ B).max(1, keepdims=True)) / X[:, None]) @ C
+_ORDERS = ["ijkpqr", "ikjprq", "jikqpr", "jkiqrp", "kijrpq", "kjirqp"]
+PERMUTED = (
+    "s[i,j,k,p,q,r] = t[i,p,n] * t[j,q,n] * t[k,r,n] * u[i,q]; "
+    "w[i,j,k,p,q,r] = " + " + ".join(f"s[{','.join(x)}]" for x in _ORDERS) + "; "
+    "y = sum(w[i,j,k,p,q,r] * sqrt(w[i,j,k,q,r,p] + w[i,j,k,r,q,p]), i, j, k, p, q, r)"
+)
+_W = sum(np.einsum(f"{x}->ijkpqr", np.einsum("ipn,jqn,krn,iq->ijkpqr", T, T, T, U)) for x in _ORDERS)
+PERMUTED_SUM = (_W * np.sqrt(np.einsum("ijkqrp->ijkpqr", _W) + np.einsum("ijkrqp->ijkpqr", _W))).sum()
+BLOCKS = (
+    "s[i,j,k,p,q,r] = t[i,p,n] * t[j,q,n] * t[k,r,n]; "
+    "y = sum(tanh(s[i,j,k,p,q,r] / 9) * s[j,k,i,p,r,q] * s[k,j,i,q,p,r], i, j, k, p, q, r)"
+)
+_S = np.einsum("ipn,jqn,krn->ijkpqr", T, T, T)
+BLOCKS_SUM = (np.tanh(_S / 9) * np.einsum("jkiprq,kjiqpr->ijkpqr", _S, _S)).sum()
+GATHER = "y[i,l] = c[int64(8 * x[i]),l] * d[i,l]"
 
 
 def powered(iterations: int) -> np.ndarray:
@@ -79,6 +98,10 @@ SAVED_PLANS = _SLICED | {
     ]),
     "program": Command(f"eval '{LAYER}' a=a.npy b=b.npy c=c.npy d=d.npy", "2KiB", [LAYERED]),
     "iterations": Command(f"eval '{POWER}' m=m.npy x=x.npy --repeat 6", None, [powered(6)]),
+    "fused": Command(f"eval '{ATTENTION}' a=a.npy b=b.npy c=c.npy x=x.npy", "3KiB", [ATTENDED]),
+    "permuted": Command(f"eval '{PERMUTED}' t=t.npy u=u.npy", "2MiB", [PERMUTED_SUM]),
+    "blocks": Command(f"eval '{BLOCKS}' t=t.npy", "1MiB", [BLOCKS_SUM]),
+    "gather": Command(f"eval '{GATHER}' c=c.npy d=d.npy x=x.npy", "2KiB", [C[(8 * X).astype(int)] * D]),
 }  # fmt: skip
 CHECKPOINTS = _SLICED | {
     "out-dtype": Command(f"run {_CHAIN} --out-dtype float32", "2KiB", [(A @ B @ C).astype("float32")]),
@@ -86,6 +109,7 @@ CHECKPOINTS = _SLICED | {
     "one-gradient": Command(f"grad {_CHAIN} --cotangent d.npy --wrt 1", "2KiB", GRADIENTS[1:2]),
     "program": SAVED_PLANS["program"],
     "iterations": SAVED_PLANS["iterations"],
+    "permuted": SAVED_PLANS["permuted"],
 }
 
 
