@@ -226,12 +226,14 @@ def run_fused(device, text, inputs, stores_nothing=False, **options):
 
 def run_in_orbits(device, text, inputs, **options):
     """Take every block together with its permutations, at any cost, and require that slices were skipped."""
-    cuts = search._Rounds._cuts
+    found = search._Rounds._blockings
     with (
         storing_nothing(),
         mock.patch.multiple(slicing, _BLOCKS_PRICE=np.inf, _MOST_OVERSHOOT=100),
         mock.patch.object(search._Rounds, "steps", lambda _: []),
-        mock.patch.object(search._Rounds, "_cuts", lambda *x: [y for y in cuts(*x) if y.kind == "orbits"]),
+        mock.patch.object(
+            search._Rounds, "_blockings", lambda *x: [y for y in found(*x) if y.kind == "orbits"]
+        ),
         mock.patch.object(stage, "_descending", wraps=stage._descending) as skipping,
     ):
         results = run_program(device, text, inputs, **options)

@@ -50,7 +50,7 @@ _LEAST_SLICE_SHARE = 0.25  # of the limit, that a fused op's least slice may tak
 _LEAST_BLOCKED_BYTES = 256 << 20  # of a value. Any machine holds less, and blocks would only repeat its work
 _MOST_FALLBACK_BYTES = 64 << 20  # of the scratch that a fused step needs on a device with no kernel for it
 _LIKELY_FREE_BYTES = 8 << 30  # beside a region's operands, where no limit is known
-_MOST_PLANNED_CUTS = 3  # of each kind, for one region. Planning a large one takes a tenth of a second
+_MOST_PLANNED_BLOCKINGS = 3  # of each kind, for one region. Planning a large one takes a tenth of a second
 _NEAR_TIE = 1.1  # a way to cut a region is not planned unless it could be faster by this factor
 _MOST_LABELS = 12  # of an op. Tensor networks have more, and their own slicing
 _MOST_MEMBERS = 32
@@ -77,7 +77,7 @@ class _Priced(NamedTuple):
     blocked: tuple[int, ...] = ()
 
 
-class _Cut(NamedTuple):
+class _Blocking(NamedTuple):
     """A way to cut a region into blocks, with what is known of it before it is planned."""
 
     lacking_bytes: int
@@ -88,7 +88,7 @@ class _Cut(NamedTuple):
 
     @property
     def rank(self) -> tuple[int, float, int, tuple[int, ...]]:
-        """A sort key. Of equal cuts, that with the most labels has the smallest blocks."""
+        """A sort key. Of equal ones, that with the most labels has the smallest blocks."""
         return self.lacking_bytes, self.least_seconds, -len(self.blocked), self.blocked
 
 
@@ -214,11 +214,11 @@ class _Rounds:
             if len(cone) == 1:
                 return _Priced(_streamed_seconds(cone[0].op))
             best, planned = _Priced(inf), Counter[str]()
-            for cut in sorted(self._cuts(cone, single), key=lambda x: x.rank):
-                if planned[cut.kind] < _MOST_PLANNED_CUTS and (node := cut.as_node()):
-                    planned[cut.kind] += 1
-                    if cut.least_seconds * _NEAR_TIE < best.seconds:
-                        best = min(best, _Priced(self._region_seconds(node), cut.kind, cut.blocked))
+            for blocking in sorted(self._blockings(cone, single), key=lambda x: x.rank):
+                if planned[blocking.kind] < _MOST_PLANNED_BLOCKINGS and (node := blocking.as_node()):
+                    planned[blocking.kind] += 1
+                    if blocking.least_seconds * _NEAR_TIE < best.seconds:
+                        best = min(best, _Priced(self._region_seconds(node), blocking.kind, blocking.blocked))
             return best
 
         large = (x for x in nodes if self._goes_to_file(x) or x.op.result.bytes > _LEAST_BLOCKED_BYTES)
@@ -226,20 +226,20 @@ class _Rounds:
         search = _Search(nodes, self._outputs, price, self._rent, {x.name for x in nodes})
         return search.run(oversized, oversized) if oversized else []
 
-    def _cuts(self, nodes: Sequence[Node], single: Collection[str]) -> Iterator[_Cut]:
+    def _blockings(self, nodes: Sequence[Node], single: Collection[str]) -> Iterator[_Blocking]:
         """Yield the ways to cut a cone into blocks."""
         root = nodes[-1].op
         for blocked in _subsets(root):
             cone = Cone(nodes, blocked)
             if not cone.is_single(single):
                 continue
-            yield _Cut(*self._bounds(cone, blocked), "blocks", blocked, cone.as_node)
+            yield _Blocking(*self._bounds(cone, blocked), "blocks", blocked, cone.as_node)
             instances, orders = len(cone.instances()), factorial(len(permutable(root, blocked)))
             if orders > 1 and instances > len(nodes):
                 joined, own, _ = orbits = OrbitCone.of(nodes, blocked)
                 # With nothing shared, it would have each instance in each order, and their total.
                 if joined.is_single(single) and len(joined.instances()) <= orders * instances:
-                    yield _Cut(*self._bounds(joined, own, orders), "orbits", blocked, orbits.as_node)
+                    yield _Blocking(*self._bounds(joined, own, orders), "orbits", blocked, orbits.as_node)
 
     def _bounds(self, cone: Cone, blocked: Collection[int], orders: int = 1) -> tuple[int, float]:
         """Return the bytes that a region may lack, and its least time if one slice in `orders` runs."""

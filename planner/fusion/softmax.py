@@ -45,7 +45,7 @@ class Position:
     total: Total
 
 
-class _Mask(NamedTuple):
+class _WeightMask(NamedTuple):
     """The condition of a `where` that keeps some terms, and puts 0 in place of the others."""
 
     condition: int
@@ -168,7 +168,7 @@ class SinglePass:
         else:
             yield position, divides
 
-    def _masked_factors(self, position: int, outer: Modes) -> Iterator[tuple[int, bool, _Mask | None]]:
+    def _masked_factors(self, position: int, outer: Modes) -> Iterator[tuple[int, bool, _WeightMask | None]]:
         """Yield a term's factors. A masked weight gives its own factors, each with that mask."""
         for factor, divides in self._factors(position, outer):
             function, _, arguments, _, _ = self._formulas[factor]
@@ -179,14 +179,14 @@ class SinglePass:
                 has_weight = any(self._waits(x) and self._varies(x) for x, _ in kept)
                 if self._waits(condition) or not (has_weight and (keeps_true or self._is_number(if_true, 0))):
                     raise NoSinglePass
-                yield from ((*x, _Mask(condition, keeps_true)) for x in kept)
+                yield from ((*x, _WeightMask(condition, keeps_true)) for x in kept)
             else:
                 yield factor, divides, None
 
     def _is_number(self, position: int, number: float) -> bool:
         return self._formulas[position].function == "number" and self._formulas[position].value == number
 
-    def _masked(self, value: int, mask: _Mask | None, otherwise: float) -> int:
+    def _masked(self, value: int, mask: _WeightMask | None, otherwise: float) -> int:
         """Return a value with a number in its place for the terms that a mask drops."""
         if mask is None:
             return value
@@ -197,7 +197,7 @@ class SinglePass:
         sides = value, self._formulas.ops.number(otherwise, op.dtype)
         return self._formulas.apply("where", mask.condition, *(sides if mask.keeps_true else sides[::-1]))
 
-    def _unless_all_masked(self, factor: int, mask: _Mask | None, reduction: Reduction) -> int:
+    def _unless_all_masked(self, factor: int, mask: _WeightMask | None, reduction: Reduction) -> int:
         """Return a factor that leaves a sum, or 1 where a mask drops every term. It may be NaN there."""
         if mask is None:
             return factor
@@ -242,7 +242,7 @@ class SinglePass:
         self.outer = outer
         return leaf, outer
 
-    def _weighted(self, exponent: int, mask: _Mask | None, reduction: Reduction) -> tuple[int, bool]:
+    def _weighted(self, exponent: int, mask: _WeightMask | None, reduction: Reduction) -> tuple[int, bool]:
         """Take `exp(exponent)` as the weight, and return the factor by which it differs from that."""
         formulas = self._formulas
         if scaled := self._scaled_weight(exponent, mask, reduction):
@@ -261,7 +261,7 @@ class SinglePass:
         return formulas.apply("exp", formulas.apply("add", self._shift(reduction), rest)), False
 
     def _scaled_weight(
-        self, exponent: int, mask: _Mask | None, reduction: Reduction
+        self, exponent: int, mask: _WeightMask | None, reduction: Reduction
     ) -> tuple[int, bool] | None:
         """Do as `_weighted` does if the exponent scales a score once its shift is off, or else return None.
 
