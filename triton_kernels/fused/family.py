@@ -15,7 +15,8 @@ from ..gpu import LEAST_DOT_SIDE, WARP, Gpu
 from ..matmul.layout import COLUMNS, ROWS
 from ..modes import size_of
 from ..reduce.family import SUM_BLOCK
-from .launches import GUARD_SPLITS, TileLaunches, TileLayout, method_for
+from .launches import GUARD_SPLITS, TileLaunches
+from .layout import TileLayout, method_for
 from .leaves import kernel_form
 
 _MOST_REGISTERS = 192  # of a thread, for its tiles and accumulators. Addresses and operands take the rest
