@@ -22,6 +22,7 @@ DTYPES = {
     "complex64": DType("c", 8, "fp32"),
     "complex128": DType("c", 16, "fp64"),
 }
+EXACT_IN_FLOAT64 = 2**53  # it holds every integer of this magnitude or less, and only some past it
 HALF_TYPES = ("float16", "bfloat16")
 
 # Internal types for exponent stripping, which no user's array has.

@@ -16,7 +16,7 @@ from ..ir.region import Region
 _COMPARISONS = frozenset(["less", "less_equal", "equal_to", "not_equal", "equal", "greater"])
 # These jump at 0 or at 1, which the difference or the ratio of a tie is. So does a cast to an integer.
 _JUMPS = _COMPARISONS | {"sign", "floor", "ceil", "floor_divide", "remainder"}
-_MOST_FOLLOWED = 64  # nodes after a value. A comparison farther away is taken for no tie
+MOST_FOLLOWED = 64  # nodes after a value. A comparison farther away is taken for no tie
 
 
 class SelfComparison(NamedTuple):
@@ -58,7 +58,7 @@ def _comparisons_of(
     origins: dict[str, _Origin] = {}
     paths: dict[str, frozenset[str]] = {}  # each of those values, and those between it and this one
     pending = set(readers[value])
-    while pending and len(origins) < _MOST_FOLLOWED:
+    while pending and len(origins) < MOST_FOLLOWED:
         pending.remove(place := min(pending))
         node = nodes[place]
         given = [
@@ -89,8 +89,7 @@ def _origin_of(op: Network, given: Sequence[_Origin]) -> _Origin:
 
 def _is_elementwise(op: Network) -> bool:
     """Return whether an op has no reduction. For a region, that is its last member."""
-    op = op.members[-1].op if isinstance(op, Region) else op
-    return {*op.output, None}.issuperset(x for term in op.terms for x in term)
+    return not (op.members[-1].op if isinstance(op, Region) else op).reduces
 
 
 def _jumps(op: Network) -> bool:

@@ -348,9 +348,7 @@ class SinglePass:
         summands = formulas[index].arguments if formulas[index].function == "add" else (index,)
         counting = [formulas.leaf_at(x) for x in summands if self._varies(x) or self._waits(x)]
         is_counted = len(counting) == 1 and formulas.is_counter(counting[0])
-        is_last = (
-            formulas[last].function == "number" and formulas[last].value == formulas.size(self._summed) - 1
-        )
+        is_last = self._is_number(last, formulas.size(self._summed) - 1)
         if is_best != wanted or extreme.kind not in ("max", "min") or not (is_counted and is_last):
             raise NoSinglePass
         total = Total(f"arg{extreme.kind}", formulas[term].dtype, term)

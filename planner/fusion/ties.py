@@ -17,7 +17,7 @@ from ..ir.graph import Node
 from ..ir.network import Network, labels_of
 from ..ir.ops import MapReduce
 from ..ir.region import Region
-from .self_ties import self_comparisons
+from .self_ties import MOST_FOLLOWED, self_comparisons
 
 # A last bit of an argument changes these by little. Of `divide` that is so only for the first argument.
 _SMOOTH = frozenset(
@@ -50,7 +50,6 @@ _SMOOTH = frozenset(
     ]
 )
 _PICKED, _TERM = 1, 2  # what a value depends on
-_MOST_FOLLOWED = 64  # nodes after a value. A comparison farther away is taken for no tie
 
 
 class Ties:
@@ -79,8 +78,8 @@ class Ties:
     def _terms_of(self, reads: Sequence[str]) -> set[str]:
         """Return some values, and those from which they are computed element by element."""
         found = [x for x in dict.fromkeys(reads) if x in self._nodes]
-        for node in (self._nodes[x] for x in found if len(found) < _MOST_FOLLOWED):
-            if not _reduces(node.op):
+        for node in (self._nodes[x] for x in found if len(found) < MOST_FOLLOWED):
+            if not node.op.reduces:
                 found += [x for x in dict.fromkeys(node.reads) if x in self._nodes and x not in found]
         return {x for x in found if not is_integral(self._nodes[x].op.result.dtype)}
 
@@ -92,7 +91,7 @@ class Ties:
         taints = dict.fromkeys(terms, _TERM)
         pending = sorted({(self._order[x], x) for name in terms for x in self._readers.get(name, ())})
         seen = {name for _, name in pending}
-        while pending and len(seen) < len(terms) + _MOST_FOLLOWED:
+        while pending and len(seen) < len(terms) + MOST_FOLLOWED:
             node = self._nodes[heappop(pending)[1]]
             given = [
                 _PICKED if node is picker and i == place else taints.get(x, 0)
@@ -145,10 +144,6 @@ class Ties:
         return own.union(*picked).intersection(cone)
 
 
-def _reduces(op: Network) -> bool:
-    return not {*op.output, *op.looked_up, None}.issuperset(x for term in op.terms for x in term)
-
-
 def _read_by_position(op: Network) -> list[int]:
     """Return the operands that an op gathers from, or of which it reads a diagonal or a window."""
     return [
@@ -167,7 +162,7 @@ def _picks(op: Network) -> bool:
     """
     last = op.members[-1].op if isinstance(op, Region) else op
     is_shift = isinstance(last, MapReduce) and len(last.detached) == len(last.operands)
-    if is_shift or op.is_scaled or is_integral(op.dtype) or not _reduces(op):
+    if is_shift or op.is_scaled or is_integral(op.dtype) or not op.reduces:
         return False
     return op.reduction in ("max", "min") or sum(bool(x.shape) for x in op.operands) + len(op.counters) > 1
 
@@ -184,7 +179,7 @@ def _taint_of(op: Network, given: Sequence[int]) -> int | None:
     found = _PICKED * any(x & _PICKED for x in given) | _TERM * any(x & _TERM for x in given)
     if isinstance(op, MapReduce) and found == _PICKED | _TERM and _compares(op.expr, given):
         return None
-    return 0 if _reduces(op) and op.reduction not in ("max", "min") else found
+    return 0 if op.reduces and op.reduction not in ("max", "min") else found
 
 
 def _compares(expr: ScalarExpr, given: Sequence[int]) -> bool:

@@ -150,6 +150,11 @@ class Network:
         return "sum"
 
     @property
+    def reduces(self) -> bool:
+        """True if it loops over a label that the output lacks."""
+        return not {*self.output, *self.looked_up, None}.issuperset(x for term in self.terms for x in term)
+
+    @property
     def is_empty(self) -> bool:
         """True if the result has no elements, or each is a sum of no terms."""
         return 0 in self.extents

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from math import inf
 from typing import NamedTuple
 
-from ..dtypes import DTYPES, HALF_TYPES, accumulator, bounds, is_complex, is_integral, real
+from ..dtypes import DTYPES, EXACT_IN_FLOAT64, HALF_TYPES, accumulator, bounds, is_complex, is_integral, real
 from ..ir.functions import function_named
 from ..ir.graph import Requirement
 from ..ranges import Range
@@ -32,7 +32,6 @@ _MOST_FUNCTIONS = 100
 _CHEAP = {"negative", "conj", "real", "imag", "add", "subtract", "multiply"}  # compared with a load
 # The memory limit by which a program is compiled if the user sets none: what a large graphics card has.
 _ASSUMED_MEMORY = 16 << 30
-_EXACT_IN_FLOAT64 = 2**53  # no other integer rounds to one that is smaller than this in magnitude
 
 
 class Factor(NamedTuple):
@@ -176,7 +175,7 @@ class FormulaBuilder:
         """Return whether all of these are integers that float64 might round."""
         return all(
             (isinstance(x.value, int | Huge) if isinstance(x, Number) else is_integral(x.dtype))
-            and self.range_of(x).magnitude >= _EXACT_IN_FLOAT64
+            and self.range_of(x).magnitude >= EXACT_IN_FLOAT64
             for x in items
         )
 

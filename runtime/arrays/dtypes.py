@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...planner.dtypes import DTYPES, SCALED, unscaled, word
+from ...planner.dtypes import DTYPES, EXACT_IN_FLOAT64, SCALED, unscaled, word
 from ...planner.errors import EinsumError
 
 
@@ -62,9 +62,6 @@ def dtype_name(dtype: np.dtype[Any], owner: str) -> str:
     )
 
 
-_EXACT_UP_TO = 2**53  # float64 holds every integer of this magnitude or less, and only some past it
-
-
 def with_gaps(values: NDArray[Any], absent: NDArray[Any] | bool, owner: str) -> NDArray[Any]:
     """Return integers or bools as float64, with NaN where `absent`. Raises an error if that rounds a value.
 
@@ -73,7 +70,7 @@ def with_gaps(values: NDArray[Any], absent: NDArray[Any] | bool, owner: str) -> 
     """
     floats = values.astype(np.float64)
     np.copyto(floats, np.nan, where=absent)
-    large = np.abs(floats) >= _EXACT_UP_TO
+    large = np.abs(floats) >= EXACT_IN_FLOAT64
     if large.any():
         stored, rounded = values[large], floats[large]
         # The dtype's maximum rounds up to a float that cannot be cast back.

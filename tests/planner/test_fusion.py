@@ -129,6 +129,7 @@ def test_orbits_that_do_not_fit_leave_the_plain_blocks_their_turn():
         ("t[q,k] = 2 * s[k,q]; o = sum(2 * s[q,k] == t[q,k], q, k)", True),
         ("t[q,k] = abs(s[q,k]); o = sum(abs(s[q,k]) == t[k,q], q, k)", True),
         ("t[q,k] = abs(s[q,k]); o = sum(abs(s[q,k]) == t[q,k], q, k)", False),
+        ("t[q,k] = s[k,q] * X[index(q) % 7,0]; o = sum(s[q,k] * X[index(q) % 7,0] == t[q,k], q, k)", True),
         ("o = sum(log(1 + exp(s[q,k] - s[k,q])), q, k)", False),
         ("o = sum(s[q,k] + s[k,q] > 1, q, k)", False),
         ("o[q] = argmax((s[q,k] + s[k,q]) / 2, k)", False),

@@ -15,12 +15,7 @@ from ..elementwise.family import fastest_mode
 from ..elementwise.translate import held_as
 from ..gpu import SECTOR_BYTES
 from ..matmul.launches import packed_pitch
-from ..matmul.layout import (
-    COLUMNS,
-    ROWS,
-    access,
-    packs_along_free,
-)
+from ..matmul.layout import COLUMNS, ROWS, access, packs_along_free
 from ..modes import PAIR, Order, ScalarTensor, modes_of, scalars, size_of
 from .leaves import loaded
 
