@@ -1,5 +1,6 @@
 """The child of a fork can call, whatever another thread of its parent was doing."""
 
+import ctypes
 import os
 import signal
 import sys
@@ -106,6 +107,23 @@ def test_a_fork_waits_for_a_matrix_product(monkeypatch):
     monkeypatch.setattr(np, "matmul", counted)
     with stopped_in(monkeypatch, np, "matmul", lambda: einsum("ij,jk", a, a, device="cpu"), seconds=0.2):
         assert holds_in_a_child(lambda: products and (einsum("ij,jk", a, a, device="cpu") == 267).all())
+
+
+def test_a_fork_waits_until_a_thread_that_multiplied_is_gone():
+    """MKL holds a lock in the destructor of a thread's storage. Here that destructor is `usleep`."""
+    libc, key, a = ctypes.CDLL(None), ctypes.c_uint(), np.ones((267, 267))
+    assert libc.pthread_key_create(ctypes.byref(key), libc.usleep) == 0
+
+    def multiply():
+        libc.pthread_setspecific(key, ctypes.c_void_p(200_000))
+        einsum("ij,jk", a, a, device="cpu")
+
+    thread = threading.Thread(target=multiply)
+    thread.start()
+    thread.join()
+    assert holds_in_a_child(lambda: (einsum("ij,jk", a, a, device="cpu") == 267).all())
+    assert not os.path.exists(f"/proc/self/task/{thread.native_id}")
+    libc.pthread_key_delete(key)
 
 
 def test_during_an_import(monkeypatch):

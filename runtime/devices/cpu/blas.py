@@ -1,21 +1,29 @@
-"""Keeps a fork from happening during a BLAS call.
+"""Keeps a fork from happening while another thread is inside the BLAS library.
 
 OpenBLAS stops its threads before a fork, and hangs there if another thread's product is using them. So a fork
 waits for the calls in progress, and new calls wait for the fork. Calls do not wait for each other.
+
+MKL also runs when a thread that has called it ends: it frees the thread's buffers under a lock, after Python
+has let go of the thread. A child that is forked at that moment hangs in its first product. So a fork also
+waits until such threads are gone.
 """
 
 import os
 import time
 from collections.abc import Callable
-from threading import get_ident
+from threading import get_ident, get_native_id, local
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.001  # forks are rare, so polling them spares every call a lock
+# The wait for an ending thread is bounded, since the system may have given its number to a new one.
+_MOST_ENDING_SECONDS = 5
 # The identifiers of the threads on each side. A thread enters its own set before it reads the other.
 _calling: set[int] = set()
 _forking: set[int] = set()
+_ending: set[int] = set()  # the system's numbers of callers that Python has let go of
+_own = local()
 
 
 def between_forks(function: Callable[..., T]) -> Callable[..., T]:
@@ -29,6 +37,8 @@ def between_forks(function: Callable[..., T]) -> Callable[..., T]:
                 _calling.discard(thread)
                 time.sleep(_POLL_SECONDS)
                 _calling.add(thread)
+            if not hasattr(_own, "end"):
+                _own.end = _ThreadEnd()
             return function(*arguments, **options)
         finally:
             _calling.discard(thread)
@@ -36,15 +46,45 @@ def between_forks(function: Callable[..., T]) -> Callable[..., T]:
     return call
 
 
+class _ThreadEnd:
+    """Lies in a thread's local storage, so that it is deleted as the thread ends, and reports that end."""
+
+    def __init__(self) -> None:
+        self._thread = get_native_id()
+
+    def __del__(
+        self, current: Callable[[], int] = get_native_id, first: Callable[[], int] = os.getpid
+    ) -> None:
+        # A forked child and an exiting interpreter delete the storage of all threads, on one of them.
+        # The functions are arguments because such an interpreter may have cleared this module already.
+        if self._thread == current() != first():
+            _forget_gone_threads()
+            _ending.add(self._thread)
+            while _forking:
+                _ending.discard(self._thread)
+                time.sleep(_POLL_SECONDS)
+                _ending.add(self._thread)
+
+
+def _forget_gone_threads() -> None:
+    _ending.difference_update([x for x in _ending.copy() if not os.path.exists(f"/proc/self/task/{x}")])
+
+
 def _wait_for_calls() -> None:
     _forking.add(get_ident())
     while _calling - _forking:  # a signal's handler may fork in the middle of its own thread's call
         time.sleep(_POLL_SECONDS)
+    deadline = time.monotonic() + _MOST_ENDING_SECONDS
+    _forget_gone_threads()
+    while _ending and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+        _forget_gone_threads()
 
 
 def _forget_threads() -> None:
     _calling.clear()
     _forking.clear()
+    _ending.clear()
 
 
 os.register_at_fork(
