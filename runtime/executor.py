@@ -11,11 +11,12 @@ from ..planner.ir.graph import Graph
 from ..planner.memory.slicing import MAX_SLICES, STEP_SECONDS, steps_seconds
 from ..planner.options import Options
 from ..planner.plan import GraphPlan, make_plan
+from ..planner.size_classes import class_graph
 from ..planner.target import H200
 from ..planner.text import show_bytes, show_count, show_seconds
 from .devices.base import Device
 from .devices.registry import open_device
-from .execute.engine import Engine, OneDevice, Replanned
+from .execute.engine import Engine, InPlace, OneDevice, Replanned
 from .execute.executable import Executable
 from .extras import optional
 
@@ -83,6 +84,24 @@ def cached(graph: Graph, options: Options, device: Device) -> Replanned[Executab
     An entry has no lock. Use it from one thread, or under `exclusively`.
     """
     return Replanned(device, partial(prepare, graph, options))
+
+
+def in_place(graph: Graph, options: Options, device: Device) -> tuple[Executable, dict[int, int]]:
+    """Return the executable for arrays that lie on the device, and the sizes to give to its `bind`."""
+    found = class_graph(graph, options)
+    if found and (executable := _of_class(found[0], options, device)):
+        return executable, found[1]
+    return prepare(graph, options, InPlace(device)), {}
+
+
+@lru_cache(_CACHED_JOBS)
+def _of_class(graph: Graph, options: Options, device: Device) -> Executable | None:
+    """Return the executable of a size class, or None if each of its graphs must be planned by itself."""
+    try:
+        executable = prepare(graph, options, InPlace(device))
+    except EinsumError:  # which the caller meets again, with the true sizes in its message
+        return None
+    return executable if executable.is_resident else None
 
 
 def plan_for(graph: Graph, options: Options, free: int | None = None, in_files: bool = False) -> GraphPlan:

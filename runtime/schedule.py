@@ -120,7 +120,7 @@ def lower_stage(
     peak, steps = stage.peak_bytes, []
     for number, (step, contraction) in enumerate(zip(stage.order, contractions)):
         live, batched = stage.live_bytes[number], number in batching.batched
-        scratch, work = contraction.scratch_limit, stage.work_bytes(step)
+        scratch, work = contraction.scratch_limit, stage.work_bytes[number]
         if limit is not None:  # a batched step may run at the stage's peak, wherever that lies
             scratch = max(0, min(scratch, limit - batching.bytes - (peak if batched else live)))
         lowered = LoweredStep(

@@ -17,7 +17,11 @@ from triton_einsum.planner.program.formulas import Number
 from triton_einsum.planner.program.parsing import parse
 from triton_einsum.planner.program.source import program_of
 from triton_einsum.planner.steps import build
-from triton_einsum.runtime.arrays.dtypes import limits
+from triton_einsum.runtime import executor
+from triton_einsum.runtime.arrays.blocks import MemoryArray, whole
+from triton_einsum.runtime.arrays.dtypes import limits, numpy_dtype
+from triton_einsum.runtime.devices.base import wait
+from triton_einsum.runtime.execute.program import numbers_of
 from triton_einsum.runtime.measure.reference.noise import Noise
 from triton_einsum.runtime.measure.reference.program import evaluate
 
@@ -185,7 +189,7 @@ def fusing_small_jobs():
         ),
         mock.patch.multiple(build, _LEAST_CHAINED_ELEMENTS=0, _CHAIN_MARGIN=1),
     ]
-    caches = costs.step_seconds, search._price_of_step, search._seconds_of_op
+    caches = costs.step_seconds, search._price_of_step, search._seconds_of_op, executor._of_class
     try:
         with small[0], small[1], small[2]:
             for cache in caches:
@@ -241,17 +245,38 @@ def run_in_orbits(device, text, inputs, **options):
     return results
 
 
+def run_in_size_class(device, text, inputs, **options):
+    """Run a program on the device's own memory, as a Python call does, by a plan for larger sizes."""
+    compiled = compiled_for(text, {name: Operand(x.shape, x.dtype.name) for name, x in inputs.items()})
+    graph, inputs = compiled.phases[0].graph, inputs | numbers_of(compiled)
+    with fusing_small_jobs():
+        executable, sizes = executor.in_place(graph, Options(**options), device)
+    assert any(grown > own for grown, own in sizes.items())
+    buffers = []
+    for name, operand in graph.inputs:
+        buffer, transfer = device.load(MemoryArray(inputs[name]), whole(operand.shape), lambda _: None)
+        wait(transfer)
+        buffers.append(buffer)
+    made = graph.arrays()[graph.outputs[0]]
+    result, output = np.empty(made.shape, numpy_dtype(made.dtype)), device.allocate(made.bytes)
+    layouts = [stage.dense_layout(x.shape, x.memory_order) for _, x in graph.inputs]
+    executable.bind(layouts, sizes)([x.address for x in (*buffers, output)])
+    wait(device.store(output, MemoryArray(result), whole(made.shape), lambda _: None))
+    return result
+
+
 def run_unfused(device, text, inputs, **options):
     with mock.patch.object(fusion, "LEAST_FUSED_BYTES", np.inf):
         return run_program(device, text, inputs, **options)
 
 
-def plan_of(text, shapes, dtype="float32", outputs=(), **options):
+def compiled_for(text, operands, outputs=()):
     source = program_of(parse(text), outputs)
-    inputs = {name: Operand(x, dtype) for name, x in shapes.items()} | {
-        x: Number(y) for x, y in source.constants.items()
-    }
-    (phase,) = CompiledProgram(source, inputs, Options()).phases
+    return CompiledProgram(source, operands | {x: Number(y) for x, y in source.constants.items()}, Options())
+
+
+def plan_of(text, shapes, dtype="float32", outputs=(), **options):
+    (phase,) = compiled_for(text, {name: Operand(x, dtype) for name, x in shapes.items()}, outputs).phases
     return make_plan(phase.graph, Options(**options))
 
 

@@ -22,9 +22,8 @@ from .planner.promotion import result_dtype
 from .runtime.arguments import bind_equation
 from .runtime.devices.base import Device
 from .runtime.devices.sequence import KernelCallable
-from .runtime.execute.engine import InPlace
 from .runtime.execute.resizable import ArrayLayout, ResizableStep
-from .runtime.executor import prepare
+from .runtime.executor import in_place
 from .runtime.semirings import limits_operands
 
 Sizes = tuple[int, ...]  # the shapes of a `GraphCall`'s `shaped` values, end to end
@@ -228,14 +227,14 @@ def bind_call(
         return found
     operands, layouts = zip(*(library.describe(x, f"operand {i}") for i, x in enumerate(signatures)))
     graph, options = call.bind(operands, sizes), call.options.repeated(library.expected_runs)
-    executable = prepare(graph, options, InPlace(library.device(place, options.device)))
+    executable, own_sizes = in_place(graph, options, library.device(place, options.device))
     arrays = graph.arrays()
     allocators = tuple(
         library.allocator(arrays[x], place, x in executable.needing_zeros) for x in graph.outputs
     )
     einsums = (x.op for x in graph.nodes if isinstance(x.op, Contract))
     checked = next((x for x in einsums if limits_operands(semiring_name(x), x.dtype)), None)
-    return BoundCall(graph, executable.bind(layouts), allocators, checked)
+    return BoundCall(graph, executable.bind(layouts, own_sizes), allocators, checked)
 
 
 def _resized(call: EinsumCall, signatures: tuple[Any, ...], place: Any, library: Library) -> BoundCall | None:

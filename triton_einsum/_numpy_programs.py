@@ -9,7 +9,15 @@ import numpy as np
 from ._arrays import name_of
 from ._calls import GraphCall, bind_call
 from ._numpy import NUMPY, address_of, addressed, are_addressable, device_for, is_addressable, source_of
-from ._programs import Numbers, NumbersKey, ProgramCall, SpecialisedProgram, numbers_key
+from ._programs import (
+    REMEMBERED,
+    Numbers,
+    NumbersKey,
+    ProgramCall,
+    SpecialisedProgram,
+    numbers_key,
+    specialised,
+)
 from ._tracing import uncompiled
 from .planner.ir.network import Operand
 from .planner.steps.contraction import ALIGNMENT
@@ -22,14 +30,13 @@ from .runtime.devices.resident import DeviceArray
 from .runtime.execute.engine import Replanned, exclusively
 from .runtime.execute.monitor import Monitor
 from .runtime.execute.program import PreparedProgram
-from .runtime.executor import plan_for
+from .runtime.executor import in_place
 
 _Located = tuple[Array, int, Any]  # an array, its address and its signature
 # From the inputs and their addresses to the outputs.
 _Launcher = Callable[[Sequence[Array], list[int]], list[Array]]
 
 _PLAIN = {np.ndarray}
-_REMEMBERED = 256  # programs, each for one set of layouts and numbers. Not measured.
 # A program on NumPy arrays that needs no more than this is not worth measuring the free memory for, or
 # slicing to it. Not measured.
 _SMALL_BYTES = 32 << 20
@@ -51,15 +58,15 @@ def program_of_arrays(call: ProgramCall, arrays: Sequence[Any], numbers: Numbers
     return [x if x.ndim else x[()] for x in map(outputs.__getitem__, call.outputs)]
 
 
-@lru_cache(_REMEMBERED)
+@lru_cache(REMEMBERED)
 def _in_place(call: ProgramCall, signatures: tuple[Any, ...], numbers: NumbersKey) -> _Launcher | None:
     """Return the program as a function, if the host can read its arrays in place and needs no limit."""
     operands = [NUMPY.describe(x, name)[0] for name, x in zip(call.array_names(numbers), signatures)]
     device = device_for(call.options.device)
     if call.options.memory_limit or not (isinstance(device, HostDevice) and are_addressable(signatures)):
         return None
-    program = SpecialisedProgram(call, operands, numbers)
-    if sum(plan_for(x.graph, x.options).peak_bytes for x in program.calls.values()) > _SMALL_BYTES:
+    program = specialised(call, operands, numbers)
+    if sum(_peak_bytes(x, device) for x in program.calls.values()) > _SMALL_BYTES:
         return None
     scalar_addresses, scalar_signatures = addressed(program.scalars)
     signatures += scalar_signatures
@@ -86,7 +93,13 @@ def _in_place(call: ProgramCall, signatures: tuple[Any, ...], numbers: NumbersKe
     return launch
 
 
-@lru_cache(_REMEMBERED)
+@lru_cache(REMEMBERED)
+def _peak_bytes(call: GraphCall, device: Device) -> int:
+    graph = call.bind([x for _, x in call.graph.inputs])  # as `bind_call` has it, so that they share a plan
+    return in_place(graph, call.options, device)[0].peak_bytes
+
+
+@lru_cache(REMEMBERED)
 def _streamed(
     call: ProgramCall, operands: tuple[Operand, ...], numbers: NumbersKey, device: Device
 ) -> tuple[SpecialisedProgram, Replanned[PreparedProgram]]:

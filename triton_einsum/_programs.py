@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,6 +12,7 @@ from ._calls import GraphCall
 from ._groups import checked_sizes
 from ._overrides import is_tensor, refuse_overriding, require_dense
 from ._settings import SYMBOLS
+from .planner.dtypes import is_integral
 from .planner.errors import EinsumError
 from .planner.ir.network import Operand
 from .planner.options import Options
@@ -18,11 +20,14 @@ from .planner.program.compiled import CompiledProgram, Phase, ProgramInput, Stor
 from .planner.program.formulas import Number, common_dtype
 from .planner.program.parsing import parse, parse_condition
 from .planner.program.source import program_of, unknown_name
+from .planner.size_classes import class_sizes, with_sizes
 from .runtime.execute.program import numbers_of
 
 T = TypeVar("T")
 Numbers = Mapping[str, complex]  # the inputs that were given as Python numbers, in the program's order
 NumbersKey = tuple[tuple[str, complex, str], ...]
+
+REMEMBERED = 256  # programs in each cache, each for one set of layouts and numbers. Not measured.
 
 
 class ProgramCall:
@@ -95,7 +100,10 @@ def numbers_key(numbers: Numbers) -> NumbersKey:
 
 
 class SpecialisedProgram:
-    """A program for one set of shapes, dtypes and numbers, with a call for each of its graphs."""
+    """A program for one set of shapes, dtypes and numbers, with a call for each of its graphs.
+
+    The calls take any sizes that fit their graphs' labels.
+    """
 
     def __init__(self, call: ProgramCall, operands: Sequence[Operand], numbers: NumbersKey) -> None:
         names = call.array_names(numbers)
@@ -132,3 +140,26 @@ class SpecialisedProgram:
 
         run_graph(compiled.final_phase(compiled.advance(run_graph, lambda name: number_in(values[name]))))
         return [values[name] for name in self._outputs]
+
+
+def specialised(call: ProgramCall, operands: Sequence[Operand], numbers: NumbersKey) -> SpecialisedProgram:
+    """Return a program whose calls run on these arrays. Where it can be, that is their size class's."""
+    if not (call.depends_on_sizes or call.options.memory_limit):
+        sizes = class_sizes(size for x in operands for size in x.shape)
+        if found := _of_class(call, tuple([with_sizes(x, sizes) for x in operands]), numbers):
+            return found
+    return SpecialisedProgram(call, operands, numbers)
+
+
+@lru_cache(REMEMBERED)
+def _of_class(
+    call: ProgramCall, operands: tuple[Operand, ...], numbers: NumbersKey
+) -> SpecialisedProgram | None:
+    """Return the program of a size class, or None if it must be compiled for each set of sizes."""
+    try:
+        program = SpecialisedProgram(call, operands, numbers)
+    except EinsumError:  # which the caller meets again, with the true sizes in its message
+        return None
+    # The range of a sum of integers follows from its length, and decides dtypes and guards.
+    ops = (node.op for x in program.calls.values() for node in x.graph.nodes)
+    return None if any(x.reduces and is_integral(x.dtype) for x in ops) else program

@@ -6,7 +6,7 @@ An expression of n operands reads them as operands 0 to n - 1. Its derivative al
 tangent as operand n. Unless the reduction is a sum, it then reads the result and the result's total weight.
 """
 
-from functools import reduce
+from functools import lru_cache, reduce
 
 from ..dtypes import is_integral
 from .expr import ExprBuilder, ScalarExpr, argument_cotangents
@@ -25,6 +25,7 @@ def weight_expr(expr: ScalarExpr, operands: int) -> ScalarExpr:
     return ops.expr(_weight(ops, expr, operands))
 
 
+@lru_cache(1024)  # an expression has no sizes, so a call with new ones asks for the same again
 def gradient_expr(
     expr: ScalarExpr, operands: int, index: int, dtype: str, conjugate: bool, masked: bool = False
 ) -> ScalarExpr:

@@ -250,8 +250,12 @@ class Stage:
         nodes, inputs = self.steps.nodes, [x for x in step.operands if x < len(self.steps.inputs)]
         return sum(copy_bytes(self.sizes[x], nodes[x].dtype, self.network.dtype) for x in inputs)
 
-    def work_bytes(self, step: StageStep) -> int:
-        """Return the scratch that a step cannot do without, in a full slice. `live_bytes` includes it."""
+    @cached_property
+    def work_bytes(self) -> list[int]:
+        """The scratch that each step of `order` must have, in a full slice. `live_bytes` includes it."""
+        return list(map(self._work_bytes, self.order))
+
+    def _work_bytes(self, step: StageStep) -> int:
         if step.parts:
             return least_scratch(self.contraction(step, self.extents, {}))
         op = step.member or self.network
@@ -274,11 +278,11 @@ class Stage:
         if self.blocks > 1:
             live += sizes[self.steps.result]
         during = []
-        for step, dying in zip(self.order, self.last_reads):
+        for step, dying, work in zip(self.order, self.last_reads, self.work_bytes):
             if step.output not in alive:
                 alive.add(step.output)
                 live += sizes[step.output]
-            during.append(live + (self._copied_bytes(step) if self._has_trailers else self.work_bytes(step)))
+            during.append(live + (self._copied_bytes(step) if self._has_trailers else work))
             live -= sum(sizes[node] for node in dying if node not in never_freed)
         return during
 

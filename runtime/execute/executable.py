@@ -104,21 +104,28 @@ class Executable:
             with monitor.phase("write"):
                 wait(transfer)
 
-    def bind(self, layouts: Sequence[Layout]) -> KernelCallable:
+    @cached_property
+    def is_resident(self) -> bool:
+        """True if no stage has slices and no value goes to a file, so that a run is nothing but launches."""
+        in_memory = self.plan.kept.union(self.plan.graph.outputs)
+        return not any(x.stage.slices or x.makes not in in_memory for x in self._stages)
+
+    def bind(self, layouts: Sequence[Layout], sizes: Mapping[int, int] | None = None) -> KernelCallable:
         """Return a callable that takes the address of each input, and then of each output, on the device.
 
         The inputs have these layouts, and the outputs are dense. Those `needing_zeros` must hold zeros.
+        A plan that `is_resident` also runs smaller arrays: `sizes` has their size for each of the plan's.
         """
         assert isinstance(self.engine, OneDevice)
         plan, device, graph = self.plan, self.engine.device, self.plan.graph
-        in_memory = plan.kept.union(graph.outputs)
-        if any(x.stage.slices or x.makes not in in_memory for x in self._stages):
+        if not self.is_resident:
             return partial(self._stream, device, layouts)
         names = [*dict(graph.inputs), *graph.outputs]
         by_name = dict(zip(names, layouts))
-        if plan.memory_limit is None and self._arena_bytes() <= MOST_ARENA_BYTES:
-            return ResidentPlan(plan, device, self.options, by_name, as_one_list=True).recorded(names)
-        resident = ResidentPlan(plan, device, self.options, by_name)
+        as_one_list = plan.memory_limit is None and self._arena_bytes <= MOST_ARENA_BYTES
+        resident = ResidentPlan(plan, device, self.options, by_name, as_one_list, sizes)
+        if as_one_list:
+            return resident.recorded(names)
         return lambda addresses: resident.run({name: Buffer(x, None) for name, x in zip(names, addresses)})
 
     @cached_property
@@ -126,8 +133,9 @@ class Executable:
         """The values of which a run skips blocks, as the slices of a gradient's diagonal do."""
         return {x.makes for x in self._stages if x.stage.slices and x.stage.network.writes_diagonal}
 
+    @cached_property
     def _arena_bytes(self) -> int:
-        """Return the bytes of all the intermediates together."""
+        """The bytes of all the intermediates together."""
         total, outputs = 0, set(self.plan.graph.outputs)
         for stage, _, makes, _, _ in self._stages:
             given = {stage.steps.result} if makes in outputs else set()
@@ -163,10 +171,12 @@ class ResidentPlan:
         options: Options,
         layouts: Mapping[str, Layout],
         as_one_list: bool = False,
+        sizes: Mapping[int, int] | None = None,
     ) -> None:
         """Prepare each stage. Values that `layouts` lacks are dense.
 
         With `as_one_list` the stages will be `recorded`, so tiny steps of different ones can share launches.
+        `sizes` is as `Executable.bind` takes it.
         """
         self._device, stages = device, plan.stages
         shares_launches = as_one_list and len(stages) > 1
@@ -182,8 +192,9 @@ class ResidentPlan:
             )
             key = id(x.stage), x.memory_limit, tuple(own.items())
             if key not in known:
+                extents = [sizes[n] for n in x.stage.extents] if sizes else ()
                 schedule = lower_stage(
-                    x.stage, x.memory_limit, options, device.batches_launches, (), own, fewest
+                    x.stage, x.memory_limit, options, device.batches_launches, extents, own, fewest
                 )
                 known[key] = PreparedSchedule(schedule, device)
             dying = {name for name in x.reads if last_reader.get(name) == x.makes}

@@ -18,6 +18,7 @@ from ..fusions import (
     masked,
     run_fused,
     run_in_orbits,
+    run_in_size_class,
     run_unfused,
     with_hard_values,
 )
@@ -40,6 +41,16 @@ def test_each_kind(gpu, name, dtype):
     kernel, text, _ = CASES[name]
     launched = assert_fused(gpu, text, inputs_of(text, dtype, **({"d": 12} if name == "k-means" else {})))
     assert launched.count(kernel) == 1 and "matmul" not in launched, launched
+
+
+@pytest.mark.parametrize("name", some([x for x in CASES if x != "chain"], 14, start=6))
+def test_each_kind_by_the_plan_of_its_size_class(gpu, name):
+    """The chain is one einsum, which has no class."""
+    text = CASES[name].text
+    inputs = inputs_of(text, "float32", **({"d": 12} if name == "k-means" else {}))
+    got = gpu.call(run_in_size_class, text, inputs, specialize="always")
+    assert_as_accurate(got, run_unfused(CpuDevice(), text, inputs)["o"], text, inputs)
+    assert "matmul" not in [x.name.partition("_")[0] for x in gpu.launched]
 
 
 HARD = ["softmax", "nearest", "bias", "by hand", "best", "logsumexp", "causal", "row softmax", "sinkhorn"]

@@ -12,15 +12,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._programs import Numbers, NumbersKey, ProgramCall, SpecialisedProgram, numbers_key
+from .._programs import (
+    REMEMBERED,
+    Numbers,
+    NumbersKey,
+    ProgramCall,
+    SpecialisedProgram,
+    numbers_key,
+    specialised,
+)
 from .._tracing import uncompiled
 from ..planner.errors import EinsumError
 from .autograd import run
 from .compute import TORCH, Signature, Tensors, example_signatures, filled, on_one_device, pinned
-from .internals import hides_values, is_jit_tracing, is_unguarded, mark_constant
+from .internals import hides_values, is_jit_tracing, is_unguarded, mark_constant, needs_operator
 from .operator import dispatch, library, register_composite, stored_fields, stored_text
-
-_REMEMBERED = 256  # programs, and sets of their layouts and numbers. Not measured.
 
 _MOST_UNROLLED = 128  # iterations. Each takes about 10 ms to compile, and several times that with gradients
 _KINDS = {"int": int, "float": float, "complex": complex}  # of numbers, by the name that a stored call has
@@ -54,19 +60,21 @@ def _decomposed(call: ProgramCall, tensors: Tensors, numbers: Numbers) -> list[t
     if call.depends_on_sizes or any(not (x.is_floating_point() or x.is_complex()) for x in tensors):
         shapes = [tuple(map(int, x.shape)) for x in tensors]
         tensors = list(map(pinned, tensors, shapes)) if is_unguarded() else tensors
-    program, place = _specialised(call, example_signatures(tensors), numbers_key(numbers)), tensors[0].device
+    signatures, place = example_signatures(tensors), tensors[0].device
+    program = _specialised(call, signatures, numbers_key(numbers), needs_operator(tensors))
     return program.iterate([*tensors, *(filled(x, place) for x in program.scalars)], run, _number_in)
 
 
 _outside_the_graph = uncompiled(_decomposed)
 
 
-@lru_cache(_REMEMBERED)
+@lru_cache(REMEMBERED)
 def _specialised(
-    call: ProgramCall, signatures: tuple[Signature, ...], numbers: NumbersKey
+    call: ProgramCall, signatures: tuple[Signature, ...], numbers: NumbersKey, is_traced: bool
 ) -> SpecialisedProgram:
+    """Return the program for these tensors. A trace stores its graphs, so it gets those of its own sizes."""
     operands = [TORCH.describe(x, name)[0] for name, x in zip(call.array_names(numbers), signatures)]
-    return SpecialisedProgram(call, operands, numbers)
+    return (SpecialisedProgram if is_traced else specialised)(call, operands, numbers)
 
 
 def _number_in(scalar: torch.Tensor) -> complex:
@@ -90,7 +98,7 @@ def _encode(frozen: str, names: tuple[str, ...], values: tuple[complex, ...]) ->
 mark_constant(_encode)
 
 
-@lru_cache(_REMEMBERED)
+@lru_cache(REMEMBERED)
 def _decode(text: str) -> tuple[ProgramCall, Numbers]:
     options, fields = stored_fields(text)
     numbers = {name: _KINDS[kind](value) for name, (kind, value) in fields.pop("numbers").items()}
