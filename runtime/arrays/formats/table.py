@@ -7,6 +7,7 @@ import csv
 import io
 import os
 import stat
+from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, count
@@ -40,10 +41,11 @@ def read(
     with SpooledTemporaryFile(IN_MEMORY) as copy, SpooledTemporaryFile(IN_MEMORY) as spool:
         _copy_text(stream, start, copy, name)
         # Numbers are ASCII, so a title in another encoding does no harm.
-        lines = _lines(io.TextIOWrapper(copy, "utf-8-sig", errors="replace"))
+        text = io.TextIOWrapper(copy, "utf-8-sig", errors="replace")
+        lines = _lines(text)
         try:
             head = list(_head(lines))
-            layout = layout_of(head)
+            layout = layout_of(head, text.newlines in (None, "\n") and not start.startswith(BOM_UTF8))
             if layout is None:
                 raise EinsumError(
                     f"{name} is not a .npy file or another format that is read, and as text it starts with "

@@ -1,7 +1,8 @@
 """Finds a table's layout from its first lines: the separator, the header and pandas's index column.
 
 A line is passed over only if it cannot be a row of numbers that is spelled badly. Where the lines can be read
-in two ways that give different arrays, the error says how to make them plain.
+in two ways that give different arrays, the error says how to make them plain. The exception is text that our
+own output of integers could be, which must read back.
 """
 
 import re
@@ -25,6 +26,9 @@ _NO_NAME = ("", "Unnamed: 0")  # of pandas's index, and of that column once pand
 _AS_COMMENT = "if the line is a title or a header, start it with #"
 _YEAR = re.compile(r"(19|20)\d\d")
 _THOUSANDS_BY_POINT = re.compile(r"[-+]?[1-9]\d{0,2}\.\d{3}")
+_WITH_COMMAS = re.compile(  # 1,5 and 1,5e3, then 1,234.5, then 1.234,5
+    r"[-+]?(\d+,\d+([eE][-+]?\d+)?|\d{1,3}(,\d{3})+(\.\d+)?|[1-9]\d{0,2}(\.\d{3})+,\d+)"
+)
 
 
 class Layout(NamedTuple):
@@ -39,15 +43,18 @@ class Layout(NamedTuple):
     warning: str = ""
 
 
-def layout_of(lines: Sequence[Line]) -> Layout | None:
-    """Return the layout of a table that starts with these lines, or None if nothing in them is a number."""
+def layout_of(lines: Sequence[Line], may_be_ours: bool) -> Layout | None:
+    """Return the layout of a table that starts with these lines, or None if nothing in them is a number.
+
+    `may_be_ours` says that nothing in its encoding shows that another program saved it.
+    """
     lines = [x for x in lines if not x.is_blank]
     for place, line in enumerate(lines):
         for separator in _separators_of(line):
             cells = line.cells(separator)
             is_labelled = place > 0 and _names_no_index(lines[place - 1].cells(separator), cells)
             if (any(cells) or line.text == '""') and all(map(is_value, cells[is_labelled:])):
-                return _layout_from(lines[:place], lines[place:], separator)
+                return _layout_from(lines[:place], lines[place:], separator, may_be_ours and separator != ";")
     # The last such line is the likeliest to be a row, since a title may have a number in it.
     split = [(x, x.cells(_separators_of(x)[0])) for x in lines]
     rows = [(x, cells) for x, cells in split if any(map(is_like_a_number, cells))]
@@ -83,7 +90,7 @@ def _counts(cells: Sequence[str], start: int = 0) -> bool:
     return all(x == str(number) for number, x in enumerate(cells, start))
 
 
-def _layout_from(above: Sequence[Line], lines: Sequence[Line], separator: str) -> Layout:
+def _layout_from(above: Sequence[Line], lines: Sequence[Line], separator: str, may_be_ours: bool) -> Layout:
     """Return the layout, given the lines above the first line of numbers, and the lines from that on."""
     rows = [x.cells(separator) for x in lines]
     is_under_header = above and _is_header(above[-1].cells(separator), rows[0])
@@ -101,6 +108,8 @@ def _layout_from(above: Sequence[Line], lines: Sequence[Line], separator: str) -
         _require_decimal_points(lines, [x[has_index:] for x in rows])
     if has_index and not rows[0][0]:
         raise BadLine(lines[0], "this has no label, so it may be a second header; delete it, or give it one")
+    if above and rows[0] == [""]:
+        raise BadLine(lines[0], "this may be a gap or an empty row under a title; delete it, or write nan")
     if headers:
         if separator == "," and ", " in above[-1].text and all(map(_is_one_number, rows)):
             raise _may_be_one_number(lines[0], lines[0].text)  # the header may be such as `Price, EUR`
@@ -110,14 +119,14 @@ def _layout_from(above: Sequence[Line], lines: Sequence[Line], separator: str) -
     if separator in ", ":
         _require_no_split_numbers(lines, rows, separator)
     if separator == "," and all(map(_is_one_number, rows)):
-        if any("." in x[-1] for x in rows):
+        are_integers = all(isinstance(number_in(x), int) for cells in rows for x in cells)
+        if not are_integers or (not may_be_ours and _are_formatted_alike(rows)):
             raise _may_be_one_number(lines[0], lines[0].text)
-        # Two columns of integers are too common to refuse, and our own output has them.
         return layout._replace(
             warning=f"{shorten(lines[0].text)!r} on line {lines[0].number} is read as {width} numbers; "
             "if it is one, write it as 1234.5"
         )
-    return layout._replace(warning=_check_numbered_columns(lines[0], rows))
+    return layout._replace(warning=_check_numbered_columns(lines[0], rows, may_be_ours))
 
 
 def _is_header(cells: Sequence[str], row: Sequence[str]) -> bool:
@@ -176,7 +185,13 @@ def _require_no_short_header(line: Line, lines: Sequence[Line], separator: str) 
 
 def _is_one_number(cells: Sequence[str]) -> bool:
     """Return whether cells may be one number, split at a decimal comma or at separators of thousands."""
-    return bool(re.fullmatch(r"[-+]?(\d+,\d+([eE][-+]?\d+)?|\d{1,3}(,\d{3})+(\.\d+)?)", ",".join(cells)))
+    return bool(_WITH_COMMAS.fullmatch(",".join(cells)))
+
+
+def _are_formatted_alike(rows: Sequence[Sequence[str]]) -> bool:
+    """Return whether the last cells may be fractions, which programs write at one length or the shortest."""
+    fractions = [x[-1] for x in rows]
+    return len(set(map(len, fractions))) == 1 or not any(x.endswith("0") and x != "0" for x in fractions)
 
 
 def _require_no_split_numbers(lines: Sequence[Line], rows: Sequence[Sequence[str]], separator: str) -> None:
@@ -209,11 +224,11 @@ def _require_decimal_points(lines: Sequence[Line], rows: Sequence[Sequence[str]]
         )
 
 
-def _check_numbered_columns(line: Line, rows: Sequence[Sequence[str]]) -> str:
-    """Refuse a run of years above floats, or pandas's `0,1,2` for columns with no names, or return a warning.
+def _check_numbered_columns(line: Line, rows: Sequence[Sequence[str]], may_be_ours: bool) -> str:
+    """Refuse a first line that is a run of years, or pandas's `0,1,2` for columns with no names.
 
-    Integers that start so are too common to refuse, and our own output has them. So is a column such as 0,
-    0.5, 1, which pandas would not spell that way.
+    Return a warning instead if our own output could start so. A vector of integers often starts with 0, and
+    so does one such as 0, 0.5, 1, which pandas would not spell that way.
     """
     below = [x for cells in rows[1:] for x in cells if x]
     is_vector = len(rows[0]) == 1
@@ -221,10 +236,9 @@ def _check_numbered_columns(line: Line, rows: Sequence[Sequence[str]]) -> str:
     if not (below and (are_years or _counts(rows[0]))):
         return ""
     are_integers = [isinstance(number_in(x), int) for x in below]
-    if not (any if is_vector else all)(are_integers):
-        raise BadLine(
-            line, f"this may be a header or a row; write its {rows[0][0]} as {rows[0][0]}.0, or {_AS_COMMENT}"
-        )
-    if is_vector or _counts(rows[1], int(rows[0][-1]) + 1):
+    is_plausible = (any if is_vector else all)(are_integers)
+    if is_plausible and (is_vector or _counts(rows[1], int(rows[0][-1]) + 1)):
         return ""
+    if not (is_plausible and may_be_ours):
+        raise BadLine(line, f"this may be a header or a row; put a line of names above it, or {_AS_COMMENT}")
     return f"line {line.number} is read as a row; if it is a header, start it with #"

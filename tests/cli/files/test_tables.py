@@ -62,7 +62,7 @@ def test_a_header_in_another_encoding():
         ("1,2,\n3,4,\n", [[1, 2], [3, 4]]),
         ('1\n""\n3\n', [1, NAN, 3]),
         (",a\n0,1.5\n1,\n", [1.5, NAN]),
-        ('x\n""\n1.5\n', [NAN, 1.5]),
+        ('x\n1.5\n""\n', [1.5, NAN]),
         ('""\n1.5\n""\n', [NAN, 1.5, NAN]),
         ("a,b\n,2\n3,4\n", [[NAN, 2], [3, 4]]),
         ("0\n0.5\n1\n", [0, 0.5, 1]),
@@ -122,12 +122,45 @@ def test_shapes_gaps_and_dtypes(text, wanted):
         ("Price, EUR\n1,5\n2,25\n", "line 2: '1,5' may be one number"),
         ("%%MatrixMarket matrix coordinate real general\n2 3 1\n1 1 1.5\n", "Matrix Market"),
         ("# Created by Octave 9.2.0\n# name: A\n 1 2\n", "Octave"),
+        ("1.234,5\n12,25\n", "line 1: '1.234,5' may be one number"),
+        ("1,5E-03\n2,25\n", "line 1: '1,5E-03' may be one number"),
+        ("0;1;2\n5;6;7\n", "line 1: this may be a header or a row"),
+        ('Run A\n""\n1.5\n', "line 2: this may be a gap or an empty row"),
+        ('Run A\n""\nx\n1.5\n', "line 2: this may be a gap or an empty row"),
         ("a,b\n", "no row of numbers"),
     ],
 )
 def test_what_is_ambiguous_or_ragged(text, said):
     with pytest.raises(EinsumError, match=f"^a.csv.*{said}"):
         read_text(text)
+
+
+@pytest.mark.parametrize(("mark", "end"), [("", "\r\n"), ("\ufeff", "\n"), ("", "\r")])
+@pytest.mark.parametrize(
+    ("lines", "said"),
+    [
+        (["1,5", "-2,25"], "'1,5' may be one number"),
+        (["1,50", "2,25"], "'1,50' may be one number"),
+        (["1,234", "12,500"], "'1,234' may be one number"),
+        (["0,1,2", "5,6,7"], "this may be a header or a row"),
+        (["2023,2024,2025", "5,6,7"], "this may be a header or a row"),
+    ],
+)
+def test_doubtful_integers_are_refused_unless_they_may_be_our_own(lines, said, mark, end):
+    wanted = np.array([x.split(",") for x in lines]).astype(int)
+    write("own.csv", wanted)
+    assert Path("own.csv").read_text().split() == lines
+    assert_same(read("own.csv"), wanted)
+    with pytest.raises(EinsumError, match=f"line 1: {said}"):
+        read_text(mark + end.join(lines) + end)
+    names = ",".join("abc"[: wanted.shape[1]])
+    assert_same(read_text(mark + end.join([names, *lines])), wanted)
+
+
+@pytest.mark.parametrize("rows", [[[1, 20], [3, 4]], [[1, -2], [3, 4]], [[0, 1, 2], [3, 4, 5]], [0, 5, 7]])
+def test_integers_that_are_plain_are_read_as_windows_saves_them(rows):
+    text = "".join(",".join(map(str, np.atleast_1d(x))) + "\r\n" for x in rows)
+    assert_same(read_text("\ufeff" + text), np.array(rows))
 
 
 def test_utf16_is_named():
