@@ -16,6 +16,7 @@ import pytest
 from triton_einsum import einsum, program
 from triton_einsum.planner import process_pool
 from triton_einsum.runtime import folders
+from triton_einsum.runtime.devices.cpu import blas
 from triton_einsum.runtime.execute import executable
 from triton_einsum.runtime.execute.program import PreparedProgram
 
@@ -109,8 +110,9 @@ def test_a_fork_waits_for_a_matrix_product(monkeypatch):
         assert holds_in_a_child(lambda: products and (einsum("ij,jk", a, a, device="cpu") == 267).all())
 
 
-def test_a_fork_waits_until_a_thread_that_multiplied_is_gone():
+def test_a_fork_waits_until_a_thread_that_multiplied_is_gone(monkeypatch):
     """MKL holds a lock in the destructor of a thread's storage. Here that destructor is `usleep`."""
+    monkeypatch.setattr(blas, "_MOST_ENDING_SECONDS", _PATIENCE)
     libc, key, a = ctypes.CDLL(None), ctypes.c_uint(), np.ones((267, 267))
     assert libc.pthread_key_create(ctypes.byref(key), libc.usleep) == 0
 

@@ -17,12 +17,12 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.001  # forks are rare, so polling them spares every call a lock
-# The wait for an ending thread is bounded, since the system may have given its number to a new one.
-_MOST_ENDING_SECONDS = 5
+# A thread that is still there after so long is not ending: a library's own thread has left a callback.
+_MOST_ENDING_SECONDS = 1
 # The identifiers of the threads on each side. A thread enters its own set before it reads the other.
 _calling: set[int] = set()
 _forking: set[int] = set()
-_ending: set[int] = set()  # the system's numbers of callers that Python has let go of
+_ending: dict[int, float] = {}  # when Python let go of a caller, by the system's number for it
 _own = local()
 
 
@@ -59,24 +59,25 @@ class _ThreadEnd:
         # The functions are arguments because such an interpreter may have cleared this module already.
         if self._thread == current() != first():
             _forget_gone_threads()
-            _ending.add(self._thread)
+            _ending[self._thread] = time.monotonic()
             while _forking:
-                _ending.discard(self._thread)
+                _ending.pop(self._thread, None)
                 time.sleep(_POLL_SECONDS)
-                _ending.add(self._thread)
+                _ending[self._thread] = time.monotonic()
 
 
 def _forget_gone_threads() -> None:
-    _ending.difference_update([x for x in _ending.copy() if not os.path.exists(f"/proc/self/task/{x}")])
+    for thread, since in _ending.copy().items():
+        if time.monotonic() > since + _MOST_ENDING_SECONDS or not os.path.exists(f"/proc/self/task/{thread}"):
+            _ending.pop(thread, None)
 
 
 def _wait_for_calls() -> None:
     _forking.add(get_ident())
     while _calling - _forking:  # a signal's handler may fork in the middle of its own thread's call
         time.sleep(_POLL_SECONDS)
-    deadline = time.monotonic() + _MOST_ENDING_SECONDS
     _forget_gone_threads()
-    while _ending and time.monotonic() < deadline:
+    while _ending:
         time.sleep(_POLL_SECONDS)
         _forget_gone_threads()
 
