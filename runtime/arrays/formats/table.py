@@ -6,6 +6,7 @@ The rows are parsed in batches that wait in a temporary file, since the last row
 import csv
 import io
 import os
+import re
 import stat
 from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator
@@ -32,6 +33,9 @@ _LARGEST_TABLE = 256 << 20  # bytes of text. Parsing more takes minutes, and wou
 _LONGEST_LINE = 16 << 20  # characters. As Python's strings, a line's cells take up to 30 times as much
 _LINES_SEEN, _CHARACTERS_SEEN = 1000, 1 << 20  # of a table's start, from which its layout is found
 _BATCH_CELLS = 1 << 15  # about 3 MiB of Python's objects
+_THOUSANDS_BY_POINT = re.compile(r"[-+]?[1-9]\d{0,2}\.\d{3}")
+# A spreadsheet's number that is too wide for its cell, or its #N/A in another language.
+_LIKE_AN_ERROR = re.compile(r"#+|#[^\W\da-z_]+")
 
 
 def read(
@@ -52,6 +56,9 @@ def read(
                     "no row of numbers; save it with numpy.save"
                 )
             numbers = _Numbers(layout, spool)
+            above = next((x for x in head if x.number == layout.first.number - 1), None)
+            if above and above.is_blank and above.text.strip() and not layout.names:
+                numbers.pass_over(above)
             numbers.parse(
                 x for x in chain(head, lines) if x.number > (layout.header_end or layout.first.number - 1)
             )
@@ -118,6 +125,9 @@ class _Numbers:
         self._kinds: set[type] = set()  # of the numbers as they are spelled: int, float or complex
         self._lowest = self._highest = 0  # of the integers
         self._too_large: BadLine | None = None  # the error if they do not fit one dtype, and all are integers
+        # Where semicolons separate cells, points may separate thousands, until one cell shows otherwise.
+        self._may_be_thousands = layout.separator == ";"
+        self._thousands: BadLine | None = None  # the error if none does
 
     def parse(self, lines: Iterable[Line]) -> None:
         """Parse the lines under the header."""
@@ -135,7 +145,7 @@ class _Numbers:
                 continue
             # A title may be followed by an empty line, and in one column it looks like a header.
             if empty and not empty.text.strip() and line.number == self._layout.first.number:
-                self._pass_over(empty)
+                self.pass_over(empty)
                 empty = None
             if empty:
                 raise BadLine(
@@ -152,16 +162,18 @@ class _Numbers:
                 rows, cells = [], []
         self._add(rows, cells)
         if empty and empty.text.strip(" "):
-            self._pass_over(empty)
+            self.pass_over(empty)
 
     def _require_comment(self, line: Line) -> None:
-        """Raise an error if a comment may be a row whose label starts as one does, such as `% female`."""
-        if self._layout.has_index:
-            cells = Line(line.number, line.comment).cells(self._layout.separator)
-            if len(cells) == self._layout.width and all(map(is_value, cells[1:])):
-                raise BadLine(line, "this may be a comment or a row; delete it, or change its label")
+        """Raise an error if a comment may be a row whose first cell starts like one, such as `% female`."""
+        _, separator, width, has_index, *_ = self._layout
+        first, *others = Line(line.number, line.comment).cells(separator) or [""]
+        is_percentage = separator == ";" and first.startswith("%")  # as Turkish writes one
+        may_be_cell = has_index or is_percentage or _LIKE_AN_ERROR.fullmatch(first)
+        if may_be_cell and len(others) == width - 1 and all(map(is_value, others)):
+            raise BadLine(line, "this may be a comment or a row; delete it, or change its first cell")
 
-    def _pass_over(self, empty: Line) -> None:
+    def pass_over(self, empty: Line) -> None:
         self.warnings.append(
             f"the empty row on line {empty.number} is passed over; if it is a gap, write nan"
         )
@@ -180,6 +192,8 @@ class _Numbers:
         if not rows:
             return
         shape = len(rows), self._columns
+        if self._may_be_thousands:
+            self._watch_points(rows, cells)
         gaps = np.zeros(shape, bool)
         if GAPS.isdisjoint(cells):
             self._is_used[:] = True
@@ -191,6 +205,16 @@ class _Numbers:
         np.save(self._spool, gaps)
         self._gaps += gaps.sum(axis=0)
         self._rows, self._batches = self._rows + len(rows), self._batches + 1
+
+    def _watch_points(self, rows: list[Line], cells: list[str]) -> None:
+        pointed = [place for place, x in enumerate(cells) if "." in x]
+        self._may_be_thousands = all(_THOUSANDS_BY_POINT.fullmatch(cells[place]) for place in pointed)
+        if pointed and not self._thousands:
+            self._thousands = BadLine(
+                rows[pointed[0] // self._columns],
+                f"between semicolons, the point in {cells[pointed[0]]!r} may be a separator of thousands; "
+                "leave those out, or separate the cells with commas",
+            )
 
     def _values(self, rows: list[Line], cells: list[str]) -> Array:
         numbers = _plain_numbers(cells) or [number_in(x) for x in cells]
@@ -219,6 +243,8 @@ class _Numbers:
 
     def as_source(self, name: str, workspace: Workspace, in_file: bool) -> Source:
         """Return the table. Empty columns at its sides, which spreadsheets leave, are no part of it."""
+        if self._may_be_thousands and self._thousands:
+            raise self._thousands
         used = np.flatnonzero(self._is_used)
         kept = slice(used[0], used[-1] + 1) if used.size else slice(None)
         has_gaps, width = self._gaps[kept].any(), len(self._gaps[kept])

@@ -25,7 +25,6 @@ from .table_cells import (
 _NO_NAME = ("", "Unnamed: 0")  # of pandas's index, and of that column once pandas has read and saved it again
 _AS_COMMENT = "if the line is a title or a header, start it with #"
 _YEAR = re.compile(r"(19|20)\d\d")
-_THOUSANDS_BY_POINT = re.compile(r"[-+]?[1-9]\d{0,2}\.\d{3}")
 _WITH_COMMAS = re.compile(  # 1,5 and 1,5e3, then 1,234.5, then 1.234,5
     r"[-+]?(\d+,\d+([eE][-+]?\d+)?|\d{1,3}(,\d{3})+(\.\d+)?|[1-9]\d{0,2}(\.\d{3})+,\d+)"
 )
@@ -102,31 +101,50 @@ def _layout_from(above: Sequence[Line], lines: Sequence[Line], separator: str, m
     headers = [x for _, x in takewhile(lambda x: _is_header(x[1], rows[0]), split)]
     for line, cells in reversed(split) if not headers else ():
         _require_title(line, cells, width)
-    has_index = bool(headers) and _names_no_index(headers[-1], rows[0])
+    has_index = bool(headers) and _names_no_index(headers[-1], rows[0]) and any(x[0] for x in rows)
     layout = Layout(lines[0], separator, width, has_index, headers[-1] if headers else ())
-    if separator == ";":
-        _require_decimal_points(lines, [x[has_index:] for x in rows])
     if has_index and not rows[0][0]:
         raise BadLine(lines[0], "this has no label, so it may be a second header; delete it, or give it one")
-    if above and rows[0] == [""]:
+    if above and rows[0] == [""] and " " in above[-1].text:  # a name seldom has a space, and a title has
         raise BadLine(lines[0], "this may be a gap or an empty row under a title; delete it, or write nan")
     if headers:
-        if separator == "," and ", " in above[-1].text and all(map(_is_one_number, rows)):
-            raise _may_be_one_number(lines[0], lines[0].text)  # the header may be such as `Price, EUR`
-        return layout._replace(header_end=above[-1].number)
+        _require_header(above[-len(headers) :], lines[0], rows, separator)
+        second = f"line {above[-1].number} is passed over as a header; if it is a row, correct it"
+        return layout._replace(header_end=above[-1].number, warning=second if len(headers) > 1 else "")
     if above:
         _require_no_short_header(above[-1], lines, separator)
     if separator in ", ":
         _require_no_split_numbers(lines, rows, separator)
-    if separator == "," and all(map(_is_one_number, rows)):
-        are_integers = all(isinstance(number_in(x), int) for cells in rows for x in cells)
-        if not are_integers or (not may_be_ours and _are_formatted_alike(rows)):
-            raise _may_be_one_number(lines[0], lines[0].text)
-        return layout._replace(
-            warning=f"{shorten(lines[0].text)!r} on line {lines[0].number} is read as {width} numbers; "
-            "if it is one, write it as 1234.5"
+    one_number = _check_commas(lines[0], rows, may_be_ours) if separator == "," else ""
+    return layout._replace(warning=_check_numbered_columns(lines[0], rows, may_be_ours) or one_number)
+
+
+def _require_header(
+    headers: Sequence[Line], first: Line, rows: Sequence[Sequence[str]], separator: str
+) -> None:
+    """Raise an error if the lines of words above the rows do not settle what each column is."""
+    if separator == "," and ", " in headers[-1].text and all(map(_is_one_number, rows)):
+        raise _may_be_one_number(first, first.text)  # the header may be such as `Price, EUR`
+    unnamed = len([*takewhile(lambda x: not x, headers[0].cells(separator))])
+    if unnamed > 1 and any(rows[0][:unnamed]):
+        raise BadLine(
+            headers[0],
+            f"the first {unnamed} columns have no names, as an index of several levels has; "
+            "name them if they are data, or delete them",
         )
-    return layout._replace(warning=_check_numbered_columns(lines[0], rows, may_be_ours))
+
+
+def _check_commas(line: Line, rows: Sequence[Sequence[str]], may_be_ours: bool) -> str:
+    """Refuse rows that may each be one number, or return a warning if they are likelier to be integers."""
+    if not all(map(_is_one_number, rows)):
+        return ""
+    are_integers = all(isinstance(number_in(x), int) for cells in rows for x in cells)
+    if not are_integers or (not may_be_ours and _are_formatted_alike(rows)):
+        raise _may_be_one_number(line, line.text)
+    return (
+        f"{shorten(line.text)!r} on line {line.number} is read as {len(rows[0])} numbers; "
+        "if it is one, write it as 1234.5"
+    )
 
 
 def _is_header(cells: Sequence[str], row: Sequence[str]) -> bool:
@@ -172,8 +190,11 @@ def _require_no_short_header(line: Line, lines: Sequence[Line], separator: str) 
     is_list = count > 1 and separator != " " and f"{separator} " not in line.text  # prose has a space there
     # R quotes the names of rows, and pandas indents the header past them.
     is_marked = lines[0].text.startswith('"') or (line.text.startswith(" ") and labels[0].isdigit())
-    is_counted = count > 1 and len(rows) > 1 and (_counts(labels) or _counts(labels, 1))
-    lacks_index = count == width - 1 and (is_marked or is_counted)
+    is_counted = count > 1 and (_counts(labels) or _counts(labels, 1))
+    # With `quote = FALSE`, R leaves only the numbers of the rows that it kept, before spaces or tabs.
+    is_numbered = separator in " \t" and all(map(str.isdigit, labels)) and len(set(labels)) == len(labels)
+    is_numbered &= not all(isinstance(number_in(x), int) for cells in rows for x in cells)
+    lacks_index = count == width - 1 and (is_marked or (len(rows) > 1 and (is_counted or is_numbered)))
     has_commas = len(cells) == 1 and separator == "," and all(_is_one_number(x) for x in rows)
     if is_list or lacks_index or has_commas:
         raise BadLine(
@@ -210,18 +231,6 @@ def _may_be_one_number(line: Line, text: str) -> BadLine:
         f"{shorten(text)!r} may be one number, with a decimal comma or a separator of thousands; "
         "write numbers as 1234.5, or name the columns in a header",
     )
-
-
-def _require_decimal_points(lines: Sequence[Line], rows: Sequence[Sequence[str]]) -> None:
-    """Raise an error if every point may separate thousands, as it does where semicolons separate cells."""
-    pointed = [(line, x) for line, cells in zip(lines, rows) for x in cells if "." in x]
-    if pointed and all(_THOUSANDS_BY_POINT.fullmatch(x) for _, x in pointed):
-        line, cell = pointed[0]
-        raise BadLine(
-            line,
-            f"between semicolons, the point in {cell!r} may be a separator of thousands; "
-            "leave those out, or separate the cells with commas",
-        )
 
 
 def _check_numbered_columns(line: Line, rows: Sequence[Sequence[str]], may_be_ours: bool) -> str:
