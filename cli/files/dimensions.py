@@ -1,12 +1,14 @@
 """Tracks an input's dimensions through its glob and its indices, and checks that arrays agree in them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 
 from ...planner.errors import EinsumError
+from ...runtime.arrays.formats.auxiliary import auxiliaries_of
 from ...runtime.arrays.formats.containers import WITH_DIMENSIONS, module_of
-from ...runtime.arrays.metadata import Dimension, Metadata
+from ...runtime.arrays.metadata import Auxiliary, Dimension, Metadata
+from ...runtime.arrays.views import AxisIndex, Selection
 from .indices import picks_in
 from .origins import FileMember, Origin
 
@@ -19,20 +21,48 @@ def metadata_of(origin: Origin) -> Metadata:
         return Metadata()
     described = [_of_member(x) for x in origin.members]
     axes, shape = described[0].dimensions, origin.members[0].operand.shape
+    auxiliaries = _auxiliaries_of(origin.members[0], described[0])
     if origin.is_stack:
         axes = ((), *map(_shared, zip(*(x.dimensions for x in described))))
         shape = (len(described), *shape)
+        auxiliaries = _shared_auxiliaries(auxiliaries, zip(origin.members[1:], described[1:]))
     for picks, remaining in picks_in(origin.block, shape, "") if origin.block is not None else ():
+        by_name = {y.name: x for x, axis in zip(picks, axes) for y in axis}
+        auxiliaries = [_picked(x, by_name) for x in auxiliaries if by_name.keys() >= set(x.dimensions)]
         picked = [
             () if isinstance(x, int) else tuple(y.picked(x) for y in axis) for x, axis in zip(picks, axes)
         ]
         axes = tuple(picked[axis] for axis in remaining)
+    axes = tuple(tuple(replace(x, auxiliaries=tuple(auxiliaries)) for x in axis) for axis in axes)
     return described[0]._replace(dimensions=axes)
 
 
 def _of_member(member: FileMember) -> Metadata:
     metadata: Metadata = module_of(member.kind).metadata_of(member.path, member.name, member.operand.shape)
     return metadata
+
+
+def _auxiliaries_of(member: FileMember, metadata: Metadata) -> list[Auxiliary]:
+    return auxiliaries_of(member.kind, member.path, member.name, metadata.attributes or {})
+
+
+def _shared_auxiliaries(
+    own: list[Auxiliary], others: Iterable[tuple[FileMember, Metadata]]
+) -> list[Auxiliary]:
+    """Return those of a stack's first layer that hold for all: its grid, and the constant scalars."""
+    scalars = [x for x in own if not x.dimensions]
+    for member, metadata in others:
+        if scalars:
+            found = {(x.name, x.digest) for x in _auxiliaries_of(member, metadata) if not x.dimensions}
+            scalars = [x for x in scalars if (x.name, x.digest) in found]
+    return [x for x in own if x.is_grid or x in scalars]
+
+
+def _picked(auxiliary: Auxiliary, by_dimension: Mapping[str, AxisIndex]) -> Auxiliary:
+    picks = [by_dimension[x] for x in auxiliary.dimensions]
+    axes = [axis for axis, x in enumerate(picks) if not isinstance(x, int)]
+    dimensions = tuple(auxiliary.dimensions[axis] for axis in axes)
+    return replace(auxiliary, dimensions=dimensions, values=Selection(auxiliary.values, picks, axes))
 
 
 def _shared(layers: Sequence[tuple[Dimension, ...]]) -> tuple[Dimension, ...]:
@@ -70,10 +100,10 @@ def require_aligned(members: Sequence[FileMember], pattern: str) -> None:
                     other, there = first_with_coordinates.setdefault(axis, (own, here))
                     if not (own.has_coordinates_of(other) or _continues(own, other)):
                         raise error(f"the coordinates of {own.name} differ between {there} and {here}")
-        for name, digest in module_of(member.kind).auxiliary_coordinates(member.path, member.name).items():
-            expected, there = grids.setdefault(name, (digest, here))
-            if digest != expected:
-                raise error(f"the coordinates {name} differ between {there} and {here}")
+        for grid in (x for x in _auxiliaries_of(member, metadata) if x.is_grid):
+            expected, there = grids.setdefault(grid.name, (grid.digest, here))
+            if grid.digest != expected:
+                raise error(f"the coordinates {grid.name} differ between {there} and {here}")
 
 
 def require_same_axes(result: Metadata, block: Origin, name: str) -> None:

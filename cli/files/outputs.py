@@ -100,6 +100,8 @@ def written(path: str) -> Iterator[str]:
 
 def target_of(name: str) -> OutputTarget:
     """Return the file, member or block that an output's name stands for."""
+    if name.endswith(".zarr/"):  # a store is a folder
+        name = name.removesuffix("/")
     if not name.endswith("]"):
         return array_target(name)
     from .updates import block_target

@@ -1,16 +1,54 @@
 """What a file says about an array beside its numbers: its dimensions, its units and its other attributes."""
 
-from collections.abc import Mapping, Sequence
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
+from itertools import chain, count, pairwise
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...planner.errors import EinsumError
-from .blocks import Array
+from ...planner.fork_safety import cached_property
+from ...planner.memory.stage import Box
+from .blocks import Array, Source, blocks
+from .dtypes import numpy_dtype
 
 Attributes = Mapping[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Auxiliary:
+    """A variable that another's attribute names: a 2-D latitude, a station's name, a height, a projection."""
+
+    name: str
+    role: str  # that attribute
+    dimensions: tuple[str, ...]
+    values: Source  # if it is text, each element's position in `texts`
+    texts: Array | None
+    attributes: Attributes
+    is_grid: bool  # whether the files of a series must agree on it
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return numpy_dtype(self.values.operand.dtype) if self.texts is None else self.texts.dtype
+
+    def blocks(self) -> Iterator[tuple[Box, Array]]:
+        """Yield its numbers or its texts, a piece at a time."""
+        for box, block in blocks(self.values):
+            yield box, block if self.texts is None else np.asarray(self.texts[block], object)
+
+    @cached_property
+    def digest(self) -> str:
+        """A hash of its values. A grid is rounded to float32, so that it has one hash in any precision."""
+        digest = hashlib.sha256()
+        for _, block in self.blocks():
+            if self.texts is not None:
+                digest.update(ascii(block.tolist()).encode())
+            else:
+                digest.update((block.real.astype(np.float32) if self.is_grid else block).tobytes())
+        return digest.hexdigest()
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,10 +57,11 @@ class Dimension:
 
     name: str
     size: int
-    coordinates: Array | None = None
+    coordinates: Array | None = None  # numbers, or as `as_texts` gives them
     attributes: Attributes = field(default_factory=dict)  # of the coordinates
     is_time: bool = False  # a time or an unlimited dimension, along which a series of files continues
     is_whole: bool = True  # whether it has every index that it had in its file, in that order
+    auxiliaries: tuple[Auxiliary, ...] = ()  # all those of the variable that it came with
 
     def picked(self, indices: Sequence[int]) -> "Dimension":
         """Return the part of this dimension that a slice or a list selects."""
@@ -76,6 +115,25 @@ def require_one_dimension_each(metadata: Metadata, name: str, file_format: str) 
                     f"cannot write {name}: its axis {axis} would be the dimension {both}; "
                     f"check the order of the labels, or write to a file that is not {file_format}"
                 )
+
+
+def names_like(name: str) -> Iterator[str]:
+    """Return the names to try for something whose own may be taken: lat, lat_2, lat_3 and so on."""
+    return chain([name], (f"{name}_{n}" for n in count(2)))
+
+
+def as_texts(stored: Array, has_length_axis: bool) -> Array:
+    """Return stored text as an array of `str` objects. netCDF's `char` has a last axis along each string."""
+    if has_length_axis and stored.ndim:
+        rows = stored.reshape(prod(stored.shape[:-1]), stored.shape[-1])
+        stored = np.array([x.tobytes() for x in rows], object).reshape(stored.shape[:-1])
+    texts = [x.decode("utf-8", "backslashreplace") if isinstance(x, bytes) else str(x) for x in stored.flat]
+    return np.array([x.partition("\0")[0] for x in texts], object).reshape(stored.shape)
+
+
+def is_text(dtype: np.dtype[Any]) -> bool:
+    """Return whether this is the dtype that `as_texts` gives. h5py's other objects have `metadata`."""
+    return dtype.kind == "O" and not dtype.metadata
 
 
 def text_of(attributes: Attributes, key: str) -> str:

@@ -64,7 +64,9 @@ FORMATS = {
     "mtx": Format(
         "a Matrix Market file", (b"%%MatrixMarket",), advice="save the dense array with numpy.save"
     ),
-    "octave": Format("an Octave text file", (b"# Created by Octave",), advice="save it with -v7"),
+    "octave": Format(
+        "a file in Octave's own format", (b"# Created by Octave", b"Octave-1-"), advice="save it with -v7"
+    ),
     "arrow": Format(
         "a Parquet or Arrow file", (b"PAR1", b"ARROW1"), advice="save its columns with numpy.savez"
     ),

@@ -18,7 +18,7 @@ from ..dtypes import NotAnArray, dtype_name, with_gaps
 from ..tiles import regular_starts
 from . import hdf5_scales, matlab, netcdf
 from .hdf5_links import LinkWalker, address_of, is_only_name, opened, parts_of, shown_name, stored_name
-from .hdf5_metadata import auxiliary_coordinates, file_attributes, metadata_of
+from .hdf5_metadata import file_attributes, metadata_of, texts_of
 from .hdf5_storage import DatasetStorage, require_filters
 from .hdf5_writing import check_metadata, check_target, has_member, route_to, write, write_block
 from .library_array import LibraryArray, Stored
@@ -111,7 +111,6 @@ def _as_complex(real: str, imaginary: str, pairs: Array) -> Array:
 
 
 __all__ = [
-    "auxiliary_coordinates",
     "check_metadata",
     "check_target",
     "file_attributes",
@@ -124,6 +123,7 @@ __all__ = [
     "own_members",
     "route_to",
     "stands_alone",
+    "texts_of",
     "unapplied_packing",
     "write",
     "write_block",

@@ -3,14 +3,14 @@
 import posixpath
 from typing import Any
 
-from ..blocks import Array, blocks
-from ..dataset_array import DatasetArray
-from ..metadata import Dimension, Metadata, units_of
+from ...extras import optional
+from ..blocks import Array
+from ..metadata import Dimension, Metadata, as_texts, units_of
 from . import matlab, netcdf
-from .hdf5_links import LinkWalker, opened, parent_of, path_of, shown_name, stored_name, text_attribute
+from .hdf5_links import LinkWalker, opened, path_of, shown_name, stored_name, text_attribute
 from .hdf5_scales import attached, is_bare_dimension
 from .packing import PACKING
-from .variables import NOT_CARRIED, digest_of, is_time
+from .variables import NOT_CARRIED, is_time
 
 # Attributes that no result inherits: HDF5's and netCDF's own, and those about the stored encoding or range.
 _NOT_CARRIED = frozenset(
@@ -77,34 +77,28 @@ def dimension_of(scale: Any, size: int) -> Dimension:
     is_series = is_time(name, text_attribute(scale, "units")) or scale.maxshape[:1] == (None,)
     if is_bare_dimension(scale) or scale.shape[:1] != (size,):
         return Dimension(name, size, is_time=is_series)
-    return Dimension(name, size, _decoded(scale, scale[...]), attributes_of(scale), is_series)
+    return Dimension(name, size, _coordinates_in(scale), attributes_of(scale), is_series)
 
 
-def _decoded(coordinates: Any, stored: Array) -> Array:
+def _coordinates_in(scale: Any) -> Array:
     """Return unpacked coordinates. They have no missing values, so only the scale and offset matter."""
-    is_packed = any(key in coordinates.attrs for key in PACKING)
-    packing = netcdf.packing_of(coordinates, coordinates.name) if is_packed else None
+    if (texts := _texts_in(scale)) is not None:
+        return texts
+    is_packed = any(key in scale.attrs for key in PACKING)
+    packing = netcdf.packing_of(scale, scale.name) if is_packed else None
+    stored: Array = scale[...]
     return packing(stored) if packing else stored
 
 
-def auxiliary_coordinates(path: str, member: str) -> dict[str, str]:
-    """Return a digest of each variable that the `coordinates` attribute names, such as a 2-D latitude.
-
-    Those of one element, and those that run along a time, are left out: they tell files of a series apart.
-    """
-    digests = {}
+def texts_of(path: str, member: str) -> Array | None:
+    """Return a dataset's text, or None if there is no such dataset or it holds something else."""
     with opened(path) as file, LinkWalker(member) as walk:
-        dataset = _variable(walk, file, member)
-        for name in text_attribute(dataset, "coordinates").split():
-            other = walk.find(parent_of(dataset), stored_name(name))
-            if (getattr(other, "size", None) or 0) > 1 and not other.is_scale:
-                axes = dimensions_of(other, other.shape)
-                if not any(x.is_time for axis in axes for x in axis):
-                    digests[name] = _digest(other)
-    return digests
+        return _texts_in(walk.find(file, stored_name(member)))
 
 
-def _digest(dataset: Any) -> str:
-    if dataset.dtype.kind not in "iuf":
-        return ascii(dataset[...].tolist())
-    return digest_of(_decoded(dataset, block) for _, block in blocks(DatasetArray(dataset)))
+def _texts_in(dataset: Any) -> Array | None:
+    if getattr(dataset, "shape", None) is None or not optional("h5py", "hdf5").check_string_dtype(
+        dataset.dtype
+    ):
+        return None
+    return as_texts(dataset[...], has_length_axis=dataset.dtype == "S1" and dataset.ndim > dataset.is_scale)

@@ -7,14 +7,17 @@ dimensions that it lacks. A plain HDF5 file gains no dataset: where it lacks a s
 
 import posixpath
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, count
+from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ....planner.fork_safety import cached_property
-from ..metadata import Dimension, Metadata, text_of, units_of
+from ...extras import optional
+from ..blocks import index_of
+from ..metadata import Attributes, Auxiliary, Dimension, Metadata, is_text, names_like, text_of, units_of
 from . import hdf5_scales
+from .auxiliary import ROLES, AuxiliaryWriter
 from .hdf5_links import address_of, is_hard_link, parent_of, parts_of, path_of, stored_name
 from .hdf5_metadata import attributes_of, dimension_of, dimensions_of
 from .variables import REFERENCES
@@ -36,8 +39,9 @@ class DatasetLayout(NamedTuple):
 class VariableWriter:
     """Lays out the datasets that are written to an open file. `members` names all of them."""
 
-    def __init__(self, file: Any, members: Iterable[str], is_netcdf: bool) -> None:
-        self._file, self.is_netcdf = file, is_netcdf
+    def __init__(self, file: Any, members: Iterable[str], is_netcdf: bool, is_new: bool) -> None:
+        self._file, self.is_netcdf, self._is_new = file, is_netcdf, is_new
+        self._auxiliaries: dict[bytes, AuxiliaryWriter] = {}  # by the path of a group
         self._pending = {b"/" + b"/".join(parts_of(stored_name(x))) for x in members}
         # Measured first, since deleting a variable may shorten an unlimited dimension.
         self._lengths = hdf5_scales.dimension_lengths(file) if is_netcdf else {}
@@ -56,6 +60,10 @@ class VariableWriter:
         if old is not None and old.compression == "gzip" and shape and all(shape):
             options |= {"compression": old.compression_opts, "shuffle": old.shuffle}
         attributes = _attributes(group, old, scales, metadata)
+        if self.is_netcdf and self._is_new and not is_coordinate:
+            named = self._auxiliaries_in(group).add(metadata, list(map(path_of, scales)))
+            attributes = {key: x for key, x in attributes.items() if key not in ROLES}
+            attributes |= {role: np.bytes_(stored_name(names)) for role, names in named.items()}
         if self.is_netcdf:
             unlimited = [x is not None and x.maxshape[0] is None for x in scales]
             if any(unlimited):  # so that netCDF can append to it
@@ -82,6 +90,35 @@ class VariableWriter:
             elif label:
                 dataset.dims[axis].label = stored_name(label)
 
+    def stored_type(self, dtype: Any) -> Any:
+        """Return the type to make a dataset with. netCDF 4.9.0 skips one whose own type has no name."""
+        dtype = np.dtype(dtype)
+        if not self.is_netcdf or dtype.kind not in "bc":
+            return dtype
+        for name in names_like(f"{dtype.name}_t"):
+            if not self._file.id.links.exists(name.encode()) and f"/{name}".encode() not in self._pending:
+                self._file[name] = dtype
+            found = self._file[name] if is_hard_link(self._file, name.encode()) else None
+            if isinstance(found, optional("h5py", "hdf5").Datatype) and found.dtype == dtype:
+                return found
+
+    def _auxiliaries_in(self, group: Any) -> AuxiliaryWriter:
+        def is_free(name: str) -> bool:
+            link = stored_name(name)
+            return (
+                not group.id.links.exists(link) and posixpath.join(path_of(group), link) not in self._pending
+            )
+
+        def write(name: str, auxiliary: Auxiliary, scales: Sequence[Any]) -> None:
+            shape = auxiliary.values.operand.shape
+            dataset = _new_coordinates(group, name, shape, auxiliary.dtype, auxiliary.attributes)
+            for box, block in auxiliary.blocks():
+                dataset[index_of(box)] = block
+            for axis, scale in enumerate(scales):
+                dataset.dims[axis].attach_scale(self._file[scale])
+
+        return self._auxiliaries.setdefault(path_of(group), AuxiliaryWriter(is_free, write))
+
     def _completed(
         self, dimensions: list[Dimension | None], name: str, old: Any, shape: Sequence[int]
     ) -> list[Dimension | None]:
@@ -98,7 +135,7 @@ class VariableWriter:
 
     def _scale_for(self, dimension: Dimension, group: Any) -> Any:
         """Find or add the dimension of this name, size and coordinates: lat, or if that differs, lat_2."""
-        for name in chain([dimension.name], (f"{dimension.name}_{n}" for n in count(2))):
+        for name in names_like(dimension.name):
             paths = (posixpath.join(path_of(x), stored_name(name)) for x in _upwards(group))
             if not self._pending.isdisjoint(paths):
                 continue
@@ -126,8 +163,8 @@ class VariableWriter:
             scale = group.create_dataset(name, (dimension.size,), ">f4", maxshape=(dimension.size or None,))
             self._make_dimension(scale, f"{hdf5_scales.BARE_DIMENSION}.{dimension.size:10}")
             return scale
-        scale = group.create_dataset(name, data=values, track_order=True)
-        scale.attrs.update({key: x for key, x in dimension.attributes.items() if key not in REFERENCES})
+        scale = _new_coordinates(group, name, values.shape, values.dtype, dimension.attributes)
+        scale[...] = values
         self._make_dimension(scale, name)
         return scale
 
@@ -144,6 +181,13 @@ class VariableWriter:
         if any(x is None for x in numbers):
             return None
         return count(max((int(np.max(x)) for x in numbers), default=-1) + 1)
+
+
+def _new_coordinates(group: Any, name: str, shape: Sequence[int], dtype: Any, attributes: Attributes) -> Any:
+    stored = optional("h5py", "hdf5").string_dtype() if is_text(dtype) else dtype
+    dataset = group.create_dataset(name, shape, stored, track_order=True)
+    dataset.attrs.update({key: x for key, x in attributes.items() if key not in REFERENCES})
+    return dataset
 
 
 def _attributes(group: Any, old: Any, scales: Sequence[Any], metadata: Metadata) -> dict[str, Any]:

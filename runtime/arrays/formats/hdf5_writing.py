@@ -182,7 +182,7 @@ def write(path: str, new: str, arrays: Mapping[str, FileArray]) -> None:
             h5py = optional("h5py", "hdf5")
             properties = f"version=2,hdf5={h5py.version.hdf5_version},h5py={h5py.__version__}"
             file.attrs[hdf5_scales.PROPERTIES] = np.bytes_(properties)
-        variables = VariableWriter(file, arrays, is_netcdf)
+        variables = VariableWriter(file, arrays, is_netcdf, is_new=not old)
         # Arrays of one axis come first, since they may be the coordinates of the others.
         for member, array in sorted(arrays.items(), key=lambda item: len(item[1].operand.shape) != 1):
             if not old:
@@ -205,7 +205,9 @@ def _write_member(group: Any, member: str, array: FileArray, variables: Variable
         if is_only_name(group, last):
             hdf5_scales.detach(old)
         del group[last], old  # the last handle too, so that its space is free for the new one
-    dataset = group.create_dataset(_for_h5py(last), operand.shape, dtype, **layout.options)
+    dataset = group.create_dataset(
+        _for_h5py(last), operand.shape, variables.stored_type(dtype), **layout.options
+    )
     for box, block in blocks(array):
         dataset[index_of(box)] = block.view(dtype)
     variables.finish(dataset, layout)

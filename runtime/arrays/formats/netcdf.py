@@ -39,10 +39,10 @@ def packing_of(dataset: Any, name: str) -> VariableDecoder | None:
 
     def has_gap(fill: int) -> bool:
         path = dataset.file.filename
-        is_short = netcdf_shape(dataset) != dataset.shape
+        is_short = in_netcdf and netcdf_shape(dataset) != dataset.shape
         return is_short or _has_number(path, identity_at(path), path_of(dataset), fill)
 
-    return decoder_for(dtype, dataset.attrs, name, has_gap if in_netcdf else None)
+    return decoder_for(dtype, dataset.attrs, name, has_gap, in_netcdf)
 
 
 @lru_cache(_SCANS_KEPT)

@@ -13,15 +13,15 @@ from ....planner.fork_safety import process_lock
 from ....planner.ir.network import Operand
 from ...extras import optional
 from ...reading import parsing, reading
-from ..blocks import Array, blocks, whole
-from ..dtypes import NotAnArray, dtype_name
+from ..blocks import Array, whole
+from ..dtypes import dtype_name
 from ..file_array import identity_at
-from ..metadata import Attributes, Metadata
+from ..metadata import Attributes, Metadata, as_texts
 from .containers import path_parts
 from .library_array import LibraryArray, require_rank
 from .netcdf3_header import require_complete
 from .packing import decoder_for
-from .variables import Variable, carried, decoded, describe, grid_digests
+from .variables import Texts, Variable, carried, decoded, describe, has_number, texts_in
 
 _lock = process_lock()  # netCDF's C library is not thread-safe, and netCDF4 releases the GIL around it
 _FILES_KEPT = 1024  # a command opens each file of a glob several times. Not measured.
@@ -36,6 +36,7 @@ def _opened(path: str) -> Iterator[Any]:
         # Through the descriptor, since the library takes only UTF-8 names, and some of those for URLs.
         with _lock, parsing(path, "netCDF file"), library.Dataset(f"/proc/self/fd/{file.fileno()}") as found:
             found.set_auto_maskandscale(False)
+            found.set_auto_chartostring(False)
             yield found
 
 
@@ -63,11 +64,12 @@ def _variable(path: str, member: str, name: str = "") -> Variable | None:
         if key not in file.variables:
             return None
         found = file.variables[key]
+        unlimited = frozenset(x.name for x in found.get_dims() if x.isunlimited())
         if found.dtype.kind == "S":
-            raise NotAnArray(f"{name} holds text, not numbers")
+            texts = Texts(found.shape[:-1], lambda: as_texts(_fetch(path, key, ()), has_length_axis=True))
+            return Variable(texts, found.dimensions[:-1], _attributes(found), unlimited)
         operand = Operand(require_rank(found.shape, name), dtype_name(found.dtype, name), name)
         stored = LibraryArray(path, key, operand, partial(_fetch, path, key), status, whole(operand.shape))
-        unlimited = frozenset(x.name for x in found.get_dims() if x.isunlimited())
         return Variable(stored, found.dimensions, _attributes(found), unlimited)
 
 
@@ -82,14 +84,16 @@ def open_member(path: str, member: str, name: str) -> LibraryArray | None:
     if variable is None:
         return None
     has_gap = partial(_has_number, path, identity_at(path), member)
-    dtype = np.dtype(variable.stored.operand.dtype)
-    return decoded(variable.stored, decoder_for(dtype, variable.attributes, name, has_gap))
+    stored = variable.numbers(name)
+    return decoded(
+        stored,
+        decoder_for(np.dtype(stored.operand.dtype), variable.attributes, name, has_gap, is_netcdf=True),
+    )
 
 
 @lru_cache(_FILES_KEPT)
 def _has_number(path: str, _identity: Hashable, member: str, number: int) -> bool:
-    """Return whether a variable holds a fill value. Only reading all of it can tell."""
-    return any((block == number).any() for _, block in blocks(_existing(path, member).stored))
+    return has_number(_existing(path, member).numbers(member), number)
 
 
 def _existing(path: str, member: str) -> Variable:
@@ -102,8 +106,8 @@ def metadata_of(path: str, member: str, _shape: tuple[int, ...]) -> Metadata:
     return describe(_existing(path, member), partial(_variable, path))
 
 
-def auxiliary_coordinates(path: str, member: str) -> dict[str, str]:
-    return grid_digests(_existing(path, member), partial(_variable, path))
+def texts_of(path: str, member: str) -> Array | None:
+    return texts_in(partial(_variable, path), member)
 
 
 def file_attributes(path: str) -> Attributes:

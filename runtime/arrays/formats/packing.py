@@ -3,6 +3,7 @@
 netCDF-4, classic netCDF and Zarr all share this decoder, so one variable has the same values in each.
 """
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
@@ -32,6 +33,8 @@ _DEFAULT_FILLS = {
     "float32": FLOAT_FILL,
     "float64": FLOAT_FILL,
 }
+_NOT_A_TIME = -(1 << 63)  # NumPy's NaT, which xarray stores as it is
+_TIME_UNITS = re.compile(r"(day|hour|minute|(milli|micro|nano)?second)s\b")
 
 
 @dataclass(frozen=True)
@@ -77,22 +80,28 @@ class VariableDecoder:
 
 
 def decoder_for(
-    dtype: np.dtype[Any], attributes: Attributes, name: str, has_gap: Callable[[int], bool] | None = None
+    dtype: np.dtype[Any],
+    attributes: Attributes,
+    name: str,
+    has_gap: Callable[[int], bool] = lambda _: False,
+    is_netcdf: bool = False,
 ) -> VariableDecoder | None:
     """Return a variable's decoder, or None if it is read as it is stored.
 
-    `has_gap` is given for netCDF, where what was never written holds a default fill value. Integers with no
-    attributes become floats only if it returns True for that value.
+    In netCDF, what was never written holds a default fill value. No attribute names that, nor xarray's
+    missing time, so integers become floats for either only if `has_gap` finds it among them.
     """
     if dtype.kind not in "iuf":
         return None
     dtype = np.dtype(dtype.name)
     unsigned = dtype.kind == "i" and text_of(attributes, "_Unsigned") in ("true", "True")
     stored = np.dtype(f"u{dtype.itemsize}") if unsigned else dtype
-    has_default = has_gap is not None and dtype.name in _DEFAULT_FILLS
+    has_default = is_netcdf and dtype.name in _DEFAULT_FILLS
     default_fill = np.array([_DEFAULT_FILLS[dtype.name]] if has_default else [], dtype)
     is_bare = not any(key in attributes for key in PACKING + MISSING + _BOUNDS)
-    if is_bare and not (has_gap and any(dtype.kind == "f" or has_gap(int(x)) for x in default_fill)):
+    is_time = dtype == "int64" and _TIME_UNITS.match(text_of(attributes, "units"))
+    no_times = [np.int64(_NOT_A_TIME)] if is_time and has_gap(_NOT_A_TIME) else []
+    if is_bare and not (no_times or any(dtype.kind == "f" or has_gap(int(x)) for x in default_fill)):
         return VariableDecoder(stored, None, None, (), None, None) if unsigned else None
 
     def markers(key: str) -> list[Any]:
@@ -104,7 +113,8 @@ def decoder_for(
         bounds = [next(iter(markers(key)), None) for key in ("valid_min", "valid_max")]
     lowest, highest = bounds
     scale, offset = (_number(attributes, key, name) for key in PACKING)
-    return VariableDecoder(stored, scale, offset, (*fills, *markers("missing_value")), lowest, highest, name)
+    missing = (*fills, *markers("missing_value"), *no_times)
+    return VariableDecoder(stored, scale, offset, missing, lowest, highest, name)
 
 
 def is_one_number(attribute: Any) -> bool:

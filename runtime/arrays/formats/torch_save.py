@@ -64,6 +64,11 @@ def _loaded(path: str, _identity: Hashable) -> _Checkpoint:
                 # Through the descriptor, since torch chooses another reader for some suffixes.
                 saved = torch.load(f"/proc/self/fd/{file.fileno()}", "cpu", weights_only=True, mmap=is_mapped)
         except pickle.UnpicklingError as error:
+            if "Unsupported operand" in str(error):  # which is an instruction of a newer protocol
+                raise EinsumError(
+                    f"{path} has a pickle that torch does not load with weights_only, as with a "
+                    "pickle_protocol of 4 or more; save it with torch.save's default"
+                ) from None
             needed = re.search(r"GLOBAL (\S+)", str(error))
             raise EinsumError(
                 f"{path} holds {shorten(needed[1]) if needed else 'something'} that torch does not load with "

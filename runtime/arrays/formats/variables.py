@@ -1,7 +1,6 @@
 """Variables whose axes name their dimensions, as in classic netCDF and Zarr, and the metadata they give."""
 
-import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -10,26 +9,49 @@ import numpy as np
 
 from ..blocks import Array, blocks, read_block, whole
 from ..dtypes import NotAnArray, dtype_name
-from ..metadata import Attributes, Dimension, Metadata, text_of, units_of
+from ..metadata import Attributes, Dimension, Metadata, units_of
 from .library_array import Fetch, LibraryArray, Stored
 from .packing import ENCODING, PACKING, VariableDecoder, decoder_for
 
 # Attributes that no result inherits, since they describe the stored encoding or range.
-NOT_CARRIED = frozenset({*ENCODING, "actual_range", "least_significant_digit"})
+NOT_CARRIED = frozenset({*ENCODING, "actual_range", "least_significant_digit", "_Encoding"})
 # Each names other variables, among words that end in a colon, as in "area: cell_area" (CF conventions).
 REFERENCES = ("coordinates", "grid_mapping", "ancillary_variables", "cell_measures", "bounds")
+
+
+class Texts(NamedTuple):
+    """An array of text, which is no operand but may label one."""
+
+    shape: tuple[int, ...]
+    read: Callable[[], Array]  # as `as_texts` gives it
 
 
 class Variable(NamedTuple):
     """An array as it is stored, with what its file says about it."""
 
-    stored: LibraryArray
+    stored: LibraryArray | Texts
     dimensions: tuple[str, ...]  # a name for each axis, which is empty if it has none
     attributes: Attributes
     unlimited: frozenset[str] = frozenset()  # the dimensions along which its file can grow
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.stored.shape if isinstance(self.stored, Texts) else self.stored.operand.shape
+
+    def numbers(self, name: str) -> LibraryArray:
+        """Return its stored numbers, or raise `NotAnArray` under this name if it holds text."""
+        if isinstance(self.stored, Texts):
+            raise NotAnArray(f"{name} holds text, not numbers")
+        return self.stored
+
 
 Find = Callable[[str], Variable | None]  # a variable's neighbour by its name; it may raise `NotAnArray`
+
+
+def texts_in(find: Find, name: str) -> Array | None:
+    """Return a variable's text, or None if there is no such variable or it holds something else."""
+    variable = _readable(find, name)
+    return variable.stored.read() if variable and isinstance(variable.stored, Texts) else None
 
 
 def decoded(stored: LibraryArray, decoder: VariableDecoder | None) -> LibraryArray:
@@ -51,6 +73,11 @@ def _fetch_decoded(fetch: Fetch, decoder: VariableDecoder, slices: tuple[slice, 
     return decoder(np.asarray(fetch(slices)))
 
 
+def has_number(stored: LibraryArray, number: int) -> bool:
+    """Return whether an array holds a number that marks a gap. Only reading all of it can tell."""
+    return any((block == number).any() for _, block in blocks(stored))
+
+
 def carried(attributes: Attributes) -> Attributes:
     """Return the attributes that stay valid when decoded values are written elsewhere."""
     return {key: x for key, x in attributes.items() if key not in NOT_CARRIED}
@@ -70,49 +97,29 @@ def describe(variable: Variable, find: Find) -> Metadata:
 
 def _axes(variable: Variable, find: Find) -> tuple[tuple[Dimension, ...], ...]:
     def dimension(name: str, size: int) -> Dimension:
-        own = _numeric(find, name)
+        own = _readable(find, name)
         grows = name in variable.unlimited
-        if own is None or own.dimensions != (name,) or own.stored.operand.shape != (size,):
+        if own is None or own.dimensions != (name,) or own.shape != (size,):
             return Dimension(name, size, is_time=grows or is_time(name, ""))
-        values = read_block(_unpacked(own), whole((size,)))
         is_series = grows or is_time(name, units_of(own.attributes))
-        return Dimension(name, size, values, carried(own.attributes), is_series)
+        return Dimension(name, size, _coordinates_in(own), carried(own.attributes), is_series)
 
-    named = zip(variable.dimensions, variable.stored.operand.shape)
+    named = zip(variable.dimensions, variable.shape)
     return tuple((dimension(name, size),) if name else () for name, size in named)
 
 
-def _numeric(find: Find, name: str) -> Variable | None:
+def _readable(find: Find, name: str) -> Variable | None:
     try:
         return find(name)
     except NotAnArray:
         return None
 
 
-def _unpacked(coordinates: Variable) -> LibraryArray:
+def _coordinates_in(variable: Variable) -> Array:
     """Return unpacked coordinates. They have no missing values, so only the scale and offset matter."""
-    operand = coordinates.stored.operand
-    packing = {key: x for key, x in coordinates.attributes.items() if key in PACKING}
-    return decoded(coordinates.stored, decoder_for(np.dtype(operand.dtype), packing, operand.name))
-
-
-def grid_digests(variable: Variable, find: Find) -> dict[str, str]:
-    """Return a digest of each variable that the `coordinates` attribute names, such as a 2-D latitude.
-
-    Those of one element, and those that run along a time, are left out: they tell files of a series apart.
-    """
-    digests = {}
-    for name in text_of(variable.attributes, "coordinates").split():
-        other = _numeric(find, name)
-        is_grid = other and other.dimensions != (name,) and max(other.stored.operand.shape, default=0) > 1
-        if other and is_grid and not any(x.is_time for axis in _axes(other, find) for x in axis):
-            digests[name] = digest_of(block for _, block in blocks(_unpacked(other)))
-    return digests
-
-
-def digest_of(pieces: Iterable[Array]) -> str:
-    """Hash numbers. They are rounded to float32, so that one grid in two precisions has one hash."""
-    digest = hashlib.sha256()
-    for piece in pieces:
-        digest.update(piece.astype(np.float32).tobytes())
-    return digest.hexdigest()
+    stored = variable.stored
+    if isinstance(stored, Texts):
+        return stored.read()
+    packing = {key: x for key, x in variable.attributes.items() if key in PACKING}
+    decoder = decoder_for(np.dtype(stored.operand.dtype), packing, stored.operand.name)
+    return read_block(decoded(stored, decoder), whole(variable.shape))

@@ -25,28 +25,28 @@ from ...reading import parsing, read_json, reading
 from ..blocks import Array, whole
 from ..dtypes import NotAnArray, dtype_name
 from ..file_array import stamp_of
-from ..metadata import Attributes, Metadata
+from ..metadata import Attributes, Metadata, as_texts
 from ..tiles import regular_starts
 from .containers import container_at, path_parts
 from .library_array import LibraryArray, require_rank
 from .packing import MISSING, PACKING, decoder_for
-from .variables import Find, Variable, carried, decoded, describe, grid_digests
+from .variables import Find, Texts, Variable, carried, decoded, describe, has_number, texts_in
 from .zarr_writing import check_metadata, check_target, write
 
 __all__ = [
-    "auxiliary_coordinates",
     "check_metadata",
     "check_target",
     "file_attributes",
     "members",
     "metadata_of",
     "open_member",
+    "texts_of",
     "write",
 ]
 
 _LARGEST_CHUNK = 2 << 30  # bytes. A chunk is decompressed whole in memory, and Blosc takes no larger one
 _DIMENSIONS = "_ARRAY_DIMENSIONS"  # the attribute in which xarray names the axes of an array of version 2
-_DECODED = (*PACKING, *MISSING, "_Unsigned")  # xarray applies no bounds, such as `valid_range`
+_DECODED = (*PACKING, *MISSING, "_Unsigned", "units")  # xarray applies no bounds, such as `valid_range`
 
 
 def _array_file(folder: str) -> str | None:
@@ -94,8 +94,11 @@ def _variable(path: str, member: str, name: str = "") -> Variable | None:
     status = os.stat(file)
     _require_no_pickle(file, name)
     with _opened(folder) as array:
+        names = getattr(array.metadata, "dimension_names", None) or array.attrs.get(_DIMENSIONS) or ()
+        dimensions = tuple(str(x or "") for x in names) if len(names) == array.ndim else ("",) * array.ndim
         if array.dtype.kind in "STU":
-            raise NotAnArray(f"{name} holds text, not numbers")
+            texts = Texts(array.shape, lambda: as_texts(_fetch(folder, ()), has_length_axis=False))
+            return Variable(texts, dimensions, _attributes(array))
         operand = Operand(require_rank(array.shape, name), dtype_name(array.dtype, name), name)
         if (size := prod(array.chunks) * array.dtype.itemsize) > _LARGEST_CHUNK:
             raise EinsumError(
@@ -112,8 +115,6 @@ def _variable(path: str, member: str, name: str = "") -> Variable | None:
             chunk_starts=regular_starts(operand.shape, array.chunks) if all(operand.shape) else None,
             data_stamp=partial(_stamp_of_files, folder),
         )
-        names = getattr(array.metadata, "dimension_names", None) or array.attrs.get(_DIMENSIONS) or ()
-        dimensions = tuple(str(x or "") for x in names) if len(names) == array.ndim else ("",) * array.ndim
         return Variable(stored, dimensions, _attributes(array))
 
 
@@ -166,13 +167,14 @@ def open_member(path: str, member: str, name: str) -> LibraryArray | None:
     variable = _variable(path, member, name)
     if variable is None:
         return None
-    dtype = np.dtype(variable.stored.operand.dtype)
+    stored = variable.numbers(name)
+    dtype = np.dtype(stored.operand.dtype)
     encoding = {key: x for key, x in variable.attributes.items() if key in _DECODED}
     if dtype.kind == "f":  # JSON's numbers are doubles, so float32's 1e20 may have been written as 1e20
         with np.errstate(over="ignore"):
             markers = ((key, np.ravel(encoding[key])) for key in MISSING if key in encoding)
             encoding |= {key: x.astype(dtype) for key, x in markers if x.dtype.kind == "f"}
-    return decoded(variable.stored, decoder_for(dtype, encoding, name))
+    return decoded(stored, decoder_for(dtype, encoding, name, partial(has_number, stored)))
 
 
 def _with_neighbours(path: str, member: str) -> tuple[Variable, Find]:
@@ -192,8 +194,8 @@ def metadata_of(path: str, member: str, _shape: tuple[int, ...]) -> Metadata:
     return describe(*_with_neighbours(path, member))
 
 
-def auxiliary_coordinates(path: str, member: str) -> dict[str, str]:
-    return grid_digests(*_with_neighbours(path, member))
+def texts_of(path: str, member: str) -> Array | None:
+    return texts_in(partial(_variable, path), member)
 
 
 def file_attributes(path: str) -> Attributes:

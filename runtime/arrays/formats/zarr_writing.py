@@ -4,18 +4,28 @@ An existing store is never changed, since a folder that holds files cannot be re
 """
 
 import os
-from collections.abc import Mapping
-from itertools import chain, count
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ....planner.errors import EinsumError
+from ....planner.ir.network import Operand
+from ....planner.memory.stage import Box
 from ...extras import optional
-from ..blocks import MemoryArray, Source, blocks, index_of, pieces, whole
+from ..blocks import Array, blocks, index_of, pieces, whole
 from ..file_array import FileArray
-from ..metadata import Attributes, Dimension, Metadata, require_one_dimension_each
+from ..metadata import (
+    Attributes,
+    Auxiliary,
+    Dimension,
+    Metadata,
+    is_text,
+    names_like,
+    require_one_dimension_each,
+)
+from .auxiliary import AuxiliaryWriter
 from .containers import path_parts, require_utf8
 from .variables import REFERENCES
 
@@ -69,6 +79,7 @@ class _StoreWriter:
 
     def __init__(self, store: Any, arrays: Mapping[tuple[str, ...], FileArray]) -> None:
         self._store = store
+        self._auxiliaries: dict[tuple[str, ...], AuxiliaryWriter] = {}  # by group
         # The paths of the arrays and of their groups, which no coordinates may take.
         self._taken = {parts[: depth + 1] for parts in arrays for depth in range(len(parts))}
         # By their paths. An array along the dimension of its own name is that dimension's coordinates.
@@ -89,17 +100,36 @@ class _StoreWriter:
         names = [self._name_for(x, parts[:-1]) if parts else x.name for x in axes]
         source = metadata.attributes or {}
         attributes = source if metadata.is_copy else {key: source[key] for key in source.keys() & {"units"}}
-        self._write(parts, array, names, attributes)
+        attributes = _without_references(attributes)
+        if parts and parts not in self._dimensions:
+            attributes |= self._auxiliaries_in(parts[:-1]).add(metadata, names)
+        self._write(parts, array.operand, array.operand.dtype, blocks(array), names, attributes)
+
+    def _auxiliaries_in(self, group: tuple[str, ...]) -> AuxiliaryWriter:
+        def is_free(name: str) -> bool:
+            return (*group, name) not in self._taken and (*group, name) not in self._dimensions
+
+        def write(name: str, auxiliary: Auxiliary, names: list[str]) -> None:
+            self._taken.add(parts := (*group, name))
+            attributes = _without_references(auxiliary.attributes)
+            if _is_node_name(name):
+                self._write(
+                    parts, auxiliary.values.operand, auxiliary.dtype, auxiliary.blocks(), names, attributes
+                )
+
+        return self._auxiliaries.setdefault(group, AuxiliaryWriter(is_free, write))
 
     def _name_for(self, dimension: Dimension, group: tuple[str, ...]) -> str:
         """Find or add the dimension of this name, size and coordinates: lat, or if that differs, lat_2."""
-        names = chain([dimension.name], (f"{dimension.name}_{n}" for n in count(2)))
-        name = next(x for x in names if self._has_room((*group, x), dimension))
+        name = next(x for x in names_like(dimension.name) if self._has_room((*group, x), dimension))
         if (*group, name) not in self._dimensions:
             self._dimensions[*group, name] = dimension
             values = dimension.coordinates
-            if values is not None and values.ndim == 1 and values.dtype.kind in "iuf" and _is_node_name(name):
-                self._write((*group, name), MemoryArray(values), [name], dimension.attributes)
+            is_plain = values is not None and (values.dtype.kind in "iuf" or is_text(values.dtype))
+            if values is not None and is_plain and values.ndim == 1 and _is_node_name(name):
+                operand, contents = Operand(values.shape, "float64"), [(whole(values.shape), values)]
+                attributes = _without_references(dimension.attributes)
+                self._write((*group, name), operand, values.dtype, contents, [name], attributes)
         return name
 
     def _has_room(self, parts: tuple[str, ...], dimension: Dimension) -> bool:
@@ -110,24 +140,34 @@ class _StoreWriter:
         return known.size == dimension.size and both_or_neither and known.has_coordinates_of(dimension)
 
     def _write(
-        self, parts: tuple[str, ...], source: Source, names: list[str], attributes: Attributes
+        self,
+        parts: tuple[str, ...],
+        operand: Operand,
+        dtype: Any,
+        contents: Iterable[tuple[Box, Array]],
+        names: Sequence[str],
+        attributes: Attributes,
     ) -> None:
-        operand = source.operand
+        """Write an array, which is cut into chunks as this operand is into pieces."""
         # A chunk is a piece, so that each is compressed once and none is read back.
         first = next((box for box, _, _ in pieces(whole(operand.shape), operand)), whole(operand.shape))
         array = optional("zarr", "zarr").create_array(
             self._store,
             name="/".join(parts) or None,
             shape=operand.shape,
-            dtype=operand.dtype,
+            dtype=str if is_text(np.dtype(dtype)) else dtype,
             chunks=tuple(max(1, len(span)) for span in first),
             dimension_names=names,
-            attributes=_as_json({key: x for key, x in attributes.items() if key not in REFERENCES}),
+            attributes=_as_json(attributes),
             zarr_format=3,
             config={"write_empty_chunks": True},  # which spares comparing each chunk with the fill value
         )
-        for box, block in blocks(source):
+        for box, block in contents:
             array[index_of(box)] = block
+
+
+def _without_references(attributes: Attributes) -> dict[str, Any]:
+    return {key: x for key, x in attributes.items() if key not in REFERENCES}
 
 
 def _as_json(attributes: Attributes) -> dict[str, Any]:

@@ -54,7 +54,7 @@ def listed(path):
 def test_each_format_that_is_read_has_its_module():
     for kind, row in FORMATS.items():
         needed = ["members", "open_member"] if not row.advice and kind not in ("npz", "table") else []
-        needed += ["metadata_of", "auxiliary_coordinates", "file_attributes"] if row.has_dimensions else []
+        needed += ["metadata_of", "texts_of", "file_attributes"] if row.has_dimensions else []
         needed += ["check_target", "write"] if row.suffixes and kind != "shards" else []
         assert [x for x in needed if not hasattr(module_of(kind), x)] == []
 
@@ -249,7 +249,7 @@ def test_zarr_stores_that_are_refused():
 
 def test_a_store_is_written_whole_and_once(monkeypatch):
     np.save("a.npy", A)
-    command("ijk", "a.npy", "-o", "one.zarr", *CPU)
+    command("ijk", "a.npy", "-o", "one.zarr/", *CPU)
     assert_same(zarr.open_array("one.zarr")[...], A)
     command("random", "scalar", "0x2:bool", "-o", "two.zarr:g/s", "-o", "two.zarr:e")
     assert (read("two.zarr:g/s").shape, read("two.zarr:e").shape) == ((), (0, 2))
@@ -319,6 +319,8 @@ def test_torch_files_that_are_refused(monkeypatch):
         torch.save(saved, f"{number}.pt")
         assert_refused(said, "show", f"{number}.pt")
     assert not os.path.exists("ran")
+    torch.save({"w": x}, "newer.pt", pickle_protocol=4)
+    assert_refused("pickle_protocol", "show", "newer.pt")
     monkeypatch.setattr(torch_save, "_LARGEST_UNMAPPED", 10)
     torch.save(x, "old.pt", _use_new_zipfile_serialization=False)
     assert_refused("cannot be mapped", "show", "old.pt")
