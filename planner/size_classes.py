@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Mapping
 from math import prod
 
 from .dtypes import is_integral
+from .fusion import is_large
 from .ir.graph import Graph, Node
 from .ir.network import Network, Operand
 from .options import Options
@@ -39,8 +40,8 @@ def class_sizes(sizes: Iterable[int], fixed: Collection[int] = ()) -> dict[int, 
 def class_graph(graph: Graph, options: Options) -> tuple[Graph, dict[int, int]] | None:
     """Return the graph that stands for this one's class, and this one's size for each of that graph's.
 
-    Return None if the graph needs a plan of its own. So does a lone einsum, whose plan is little more than
-    its contraction path, and that depends on its sizes.
+    Return None if the graph needs a plan of its own. So does a single node: it has no fusions to search,
+    and its contraction path depends on its sizes.
     """
     if options.memory_limit or options.saved_plan or graph.gradients:
         return None
@@ -50,6 +51,14 @@ def class_graph(graph: Graph, options: Options) -> tuple[Graph, dict[int, int]] 
     sizes = class_sizes((size for shape in shapes for size in shape), _searched_sizes(graph))
     inputs = tuple([(name, with_sizes(x, sizes)) for name, x in graph.inputs])
     nodes = tuple([Node(x.name, _grown(x.op, sizes), x.reads) for x in graph.nodes])
+    if any(is_large(x.op, None) for x in nodes):
+        from .fusion.search import oversized_values  # a small call does without
+
+        # That is a threshold, so growing across it would change a choice that is far from tied.
+        if oversized_values(nodes, graph.outputs, options) != oversized_values(
+            graph.nodes, graph.outputs, options
+        ):
+            return None
     return graph._replace(inputs=inputs, nodes=nodes), {grown: own for own, grown in sizes.items()}
 
 

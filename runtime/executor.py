@@ -86,16 +86,18 @@ def cached(graph: Graph, options: Options, device: Device) -> Replanned[Executab
     return Replanned(device, partial(prepare, graph, options))
 
 
-def in_place(graph: Graph, options: Options, device: Device) -> tuple[Executable, dict[int, int]]:
+def prepare_in_place(
+    graph: Graph, options: Options, device: Device
+) -> tuple[Executable, dict[int, int] | None]:
     """Return the executable for arrays that lie on the device, and the sizes to give to its `bind`."""
     found = class_graph(graph, options)
-    if found and (executable := _of_class(found[0], options, device)):
+    if found and (executable := _class_executable(found[0], options, device)):
         return executable, found[1]
-    return prepare(graph, options, InPlace(device)), {}
+    return prepare(graph, options, InPlace(device)), None
 
 
 @lru_cache(_CACHED_JOBS)
-def _of_class(graph: Graph, options: Options, device: Device) -> Executable | None:
+def _class_executable(graph: Graph, options: Options, device: Device) -> Executable | None:
     """Return the executable of a size class, or None if each of its graphs must be planned by itself."""
     try:
         executable = prepare(graph, options, InPlace(device))

@@ -189,7 +189,7 @@ def fusing_small_jobs():
         ),
         mock.patch.multiple(build, _LEAST_CHAINED_ELEMENTS=0, _CHAIN_MARGIN=1),
     ]
-    caches = costs.step_seconds, search._price_of_step, search._seconds_of_op, executor._of_class
+    caches = costs.step_seconds, search._price_of_step, search._seconds_of_op, executor._class_executable
     try:
         with small[0], small[1], small[2]:
             for cache in caches:
@@ -250,7 +250,7 @@ def run_in_size_class(device, text, inputs, **options):
     compiled = compiled_for(text, {name: Operand(x.shape, x.dtype.name) for name, x in inputs.items()})
     graph, inputs = compiled.phases[0].graph, inputs | numbers_of(compiled)
     with fusing_small_jobs():
-        executable, sizes = executor.in_place(graph, Options(**options), device)
+        executable, sizes = executor.prepare_in_place(graph, Options(**options), device)
     assert any(grown > own for grown, own in sizes.items())
     buffers = []
     for name, operand in graph.inputs:

@@ -23,7 +23,7 @@ from .runtime.arguments import bind_equation
 from .runtime.devices.base import Device
 from .runtime.devices.sequence import KernelCallable
 from .runtime.execute.resizable import ArrayLayout, ResizableStep
-from .runtime.executor import in_place
+from .runtime.executor import prepare_in_place
 from .runtime.semirings import limits_operands
 
 Sizes = tuple[int, ...]  # the shapes of a `GraphCall`'s `shaped` values, end to end
@@ -227,7 +227,7 @@ def bind_call(
         return found
     operands, layouts = zip(*(library.describe(x, f"operand {i}") for i, x in enumerate(signatures)))
     graph, options = call.bind(operands, sizes), call.options.repeated(library.expected_runs)
-    executable, own_sizes = in_place(graph, options, library.device(place, options.device))
+    executable, own_sizes = prepare_in_place(graph, options, library.device(place, options.device))
     arrays = graph.arrays()
     allocators = tuple(
         library.allocator(arrays[x], place, x in executable.needing_zeros) for x in graph.outputs

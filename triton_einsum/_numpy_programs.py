@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
+from math import inf
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from ._programs import (
     specialised,
 )
 from ._tracing import uncompiled
+from .planner.errors import EinsumError
 from .planner.ir.network import Operand
 from .planner.steps.contraction import ALIGNMENT
 from .runtime.arrays.blocks import Array, MemoryArray
@@ -30,7 +32,7 @@ from .runtime.devices.resident import DeviceArray
 from .runtime.execute.engine import Replanned, exclusively
 from .runtime.execute.monitor import Monitor
 from .runtime.execute.program import PreparedProgram
-from .runtime.executor import in_place
+from .runtime.executor import prepare_in_place
 
 _Located = tuple[Array, int, Any]  # an array, its address and its signature
 # From the inputs and their addresses to the outputs.
@@ -66,7 +68,7 @@ def _in_place(call: ProgramCall, signatures: tuple[Any, ...], numbers: NumbersKe
     if call.options.memory_limit or not (isinstance(device, HostDevice) and are_addressable(signatures)):
         return None
     program = specialised(call, operands, numbers)
-    if sum(_peak_bytes(x, device) for x in program.calls.values()) > _SMALL_BYTES:
+    if sum(_needed_bytes(x, device) for x in program.calls.values()) > _SMALL_BYTES:
         return None
     scalar_addresses, scalar_signatures = addressed(program.scalars)
     signatures += scalar_signatures
@@ -94,9 +96,16 @@ def _in_place(call: ProgramCall, signatures: tuple[Any, ...], numbers: NumbersKe
 
 
 @lru_cache(REMEMBERED)
-def _peak_bytes(call: GraphCall, device: Device) -> int:
+def _needed_bytes(call: GraphCall, device: Device) -> float:
+    """Return a bound on the memory that a call needs beside its inputs."""
     graph = call.bind([x for _, x in call.graph.inputs])  # as `bind_call` has it, so that they share a plan
-    return in_place(graph, call.options, device)[0].peak_bytes
+    try:
+        executable, _ = prepare_in_place(graph, call.options, device)
+    except EinsumError:  # the streamed job reports it, with the true sizes and the free memory
+        return inf
+    arrays = graph.arrays()
+    all_values = executable.intermediate_bytes + sum(arrays[x].bytes for x in graph.outputs)
+    return min(executable.peak_bytes, all_values) if executable.is_resident else executable.peak_bytes
 
 
 @lru_cache(REMEMBERED)

@@ -102,7 +102,7 @@ def numbers_key(numbers: Numbers) -> NumbersKey:
 class SpecialisedProgram:
     """A program for one set of shapes, dtypes and numbers, with a call for each of its graphs.
 
-    The calls take any sizes that fit their graphs' labels.
+    The calls take any sizes that fit their graphs' labels, so those graphs may have a size class's.
     """
 
     def __init__(self, call: ProgramCall, operands: Sequence[Operand], numbers: NumbersKey) -> None:
@@ -146,13 +146,13 @@ def specialised(call: ProgramCall, operands: Sequence[Operand], numbers: Numbers
     """Return a program whose calls run on these arrays. Where it can be, that is their size class's."""
     if not (call.depends_on_sizes or call.options.memory_limit):
         sizes = class_sizes(size for x in operands for size in x.shape)
-        if found := _of_class(call, tuple([with_sizes(x, sizes) for x in operands]), numbers):
+        if found := _class_program(call, tuple([with_sizes(x, sizes) for x in operands]), numbers):
             return found
     return SpecialisedProgram(call, operands, numbers)
 
 
 @lru_cache(REMEMBERED)
-def _of_class(
+def _class_program(
     call: ProgramCall, operands: tuple[Operand, ...], numbers: NumbersKey
 ) -> SpecialisedProgram | None:
     """Return the program of a size class, or None if it must be compiled for each set of sizes."""

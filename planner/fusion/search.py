@@ -140,6 +140,12 @@ def choose_fusions(nodes: Sequence[Node], outputs: Collection[str], options: Opt
     return (*diagonals, *steps, *rounds.blocks(with_fusions(nodes, outputs, steps)))
 
 
+def oversized_values(nodes: Sequence[Node], outputs: Collection[str], options: Options) -> set[str]:
+    """Return the intermediates that are so large that a plan pays time to avoid storing them."""
+    rounds = _Rounds(nodes, outputs, options)
+    return {x.name for x in nodes if rounds.is_oversized(x)}.difference(outputs)
+
+
 def recomputed_values(
     nodes: Sequence[Node], outputs: Collection[str], options: Options
 ) -> dict[str, set[str]]:
@@ -147,8 +153,7 @@ def recomputed_values(
 
     It saves the other values, since that is cheaper than their products.
     """
-    rounds = _Rounds(nodes, outputs, options)
-    oversized = {x.name for x in nodes if rounds.is_oversized(x)}.difference(outputs)
+    oversized = oversized_values(nodes, outputs, options)
     fusions = choose_fusions(nodes, outputs, options) if oversized else ()
     absorbed = {x.name for x in nodes}.difference(x.name for x in with_fusions(nodes, outputs, fusions))
     cones: dict[str, set[str]] = {}

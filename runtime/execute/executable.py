@@ -122,7 +122,7 @@ class Executable:
             return partial(self._stream, device, layouts)
         names = [*dict(graph.inputs), *graph.outputs]
         by_name = dict(zip(names, layouts))
-        as_one_list = plan.memory_limit is None and self._arena_bytes <= MOST_ARENA_BYTES
+        as_one_list = plan.memory_limit is None and self.intermediate_bytes <= MOST_ARENA_BYTES
         resident = ResidentPlan(plan, device, self.options, by_name, as_one_list, sizes)
         if as_one_list:
             return resident.recorded(names)
@@ -134,7 +134,7 @@ class Executable:
         return {x.makes for x in self._stages if x.stage.slices and x.stage.network.writes_diagonal}
 
     @cached_property
-    def _arena_bytes(self) -> int:
+    def intermediate_bytes(self) -> int:
         """The bytes of all the intermediates together."""
         total, outputs = 0, set(self.plan.graph.outputs)
         for stage, _, makes, _, _ in self._stages:

@@ -128,6 +128,21 @@ def test_a_fork_waits_until_a_thread_that_multiplied_is_gone(monkeypatch):
     libc.pthread_key_delete(key)
 
 
+def test_a_thread_that_multiplied_can_be_joined_during_a_fork(monkeypatch):
+    """As by a hook that stops a library's workers."""
+    a, multiplied, leave = np.ones((267, 267)), threading.Event(), threading.Event()
+    thread = threading.Thread(
+        target=lambda: (einsum("ij,jk", a, a, device="cpu"), multiplied.set(), leave.wait())
+    )
+    thread.start()
+    assert multiplied.wait(_PATIENCE)
+    monkeypatch.setattr(blas, "_MOST_ENDING_SECONDS", 0.01)
+    monkeypatch.setattr(blas, "_forking", {threading.get_ident()})
+    leave.set()
+    thread.join(_PATIENCE)
+    assert not thread.is_alive()
+
+
 def test_during_an_import(monkeypatch):
     name = "triton_einsum._plans"
     monkeypatch.delitem(sys.modules, name, raising=False)

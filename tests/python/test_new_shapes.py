@@ -32,8 +32,8 @@ from ..support import assert_einsum, random_einsum, sample
 def observed(monkeypatch):
     """Returns a function that runs a call afresh, and returns its result, its steps and if it was planned."""
     steps, plans = [], []
-    in_place, plain_matmul = _calls.in_place, cpu.plain_matmul
-    monkeypatch.setattr(_calls, "in_place", lambda *job: plans.append(job) or in_place(*job))
+    in_place, plain_matmul = _calls.prepare_in_place, cpu.plain_matmul
+    monkeypatch.setattr(_calls, "prepare_in_place", lambda *job: plans.append(job) or in_place(*job))
     monkeypatch.setattr(cpu, "plain_matmul", lambda step: steps.append(step) or plain_matmul(step))
 
     def observe(*call):
@@ -112,7 +112,7 @@ def test_a_program_is_planned_once_for_each_class(name, compiles, wrap):
     """`index` ties a program's graph to its sizes, so that one is compiled for each, but not planned."""
     text = CASES[name].text
     attend, inputs = program(text, device="cpu"), inputs_of(text, "float64", q=3, k=160)
-    executor._of_class.cache_clear()
+    executor._class_executable.cache_clear()
     with (
         mock.patch.object(executor, "make_plan", wraps=executor.make_plan) as planning,
         mock.patch.object(_programs, "CompiledProgram", wraps=_programs.CompiledProgram) as compiling,
@@ -137,8 +137,32 @@ def test_a_class_fuses_what_its_members_would(name):
     sizes, text = {"h": 7, "g": 3, "q": 4099, "k": 5001, "d": 70, "e": 50, "p": 3}, CASES[name].text
     shapes = {x: tuple(sizes[i] for i in INDICES[x]) for x in inputs_of(text, "float32")}
     own = plan_of(text, shapes)
-    shared, _ = executor.in_place(own.graph, Options(), cpu.CpuDevice())
+    shared, _ = executor.prepare_in_place(own.graph, Options(), cpu.CpuDevice())
     assert shared.plan.fusions == own.fusions
+
+
+def test_a_class_never_stores_a_value_that_is_oversized_for_its_member():
+    own = plan_of(CASES["nearest"].text, {"X": (14771, 385), "Y": (1630, 385), "b": (1630,)})
+    assert executor.prepare_in_place(own.graph, Options(), cpu.CpuDevice())[0].plan.fusions == own.fusions
+
+
+def test_a_large_cache_in_numpy_is_read_where_it_lies():
+    attend, cache = program(CASES["attention"].text, device="cpu"), np.ones((32, 1152, 128), np.float32)
+    attend(Q=cache[:, :1], K=cache, V=cache)
+    with mock.patch.object(executor, "make_plan") as planning:
+        result = attend(Q=cache[:, :1], K=cache[:, :1101], V=cache[:, :1101])["o"]
+    assert not planning.called
+    np.testing.assert_allclose(result, 1, rtol=1e-5)
+
+
+def test_a_job_that_is_too_large_is_refused_by_its_own_sizes():
+    text = "s[i,j,k,l] = exp(a[i,j] * a[k,l]); t[i,j,k,n] = s[i,j,k,l] * a[l,n]"
+    run, messages = program(f"{text}; y = sum(abs(t[i,j,k,n]), i, j, k, n)", device="cpu"), set()
+    for size in (18433, 20001):
+        with pytest.raises(EinsumError) as raised:
+            run(a=np.broadcast_to(np.complex64(1), (size, size)))
+        messages.add(str(raised.value).partition(", and the device")[0])
+    assert len(messages) == 2
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -162,7 +186,7 @@ def test_gradients_of_a_program_at_several_sizes_of_a_class():
 
 def test_a_result_does_not_depend_on_the_calls_before_it():
     def bits(lengths):
-        executor._of_class.cache_clear()
+        executor._class_executable.cache_clear()
         run = program("o[i,l] = A[i,j] * B[j,k] * C[k,l]", device="cpu")
         square = sample((100, 100))
         return [run(A=sample((n, 100)), B=square, C=square)["o"].tobytes() for n in lengths][-1]

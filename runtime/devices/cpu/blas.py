@@ -53,17 +53,26 @@ class _ThreadEnd:
         self._thread = get_native_id()
 
     def __del__(
-        self, current: Callable[[], int] = get_native_id, first: Callable[[], int] = os.getpid
+        self, native_id: Callable[[], int] = get_native_id, pid: Callable[[], int] = os.getpid
     ) -> None:
         # A forked child and an exiting interpreter delete the storage of all threads, on one of them.
         # The functions are arguments because such an interpreter may have cleared this module already.
-        if self._thread == current() != first():
-            _forget_gone_threads()
-            _ending[self._thread] = time.monotonic()
-            while _forking:
-                _ending.pop(self._thread, None)
-                time.sleep(_POLL_SECONDS)
-                _ending[self._thread] = time.monotonic()
+        is_main_thread = self._thread == pid()
+        if self._thread == native_id() and not is_main_thread:
+            _announce_end(self._thread)
+
+
+def _announce_end(thread: int) -> None:
+    """Record that a thread ends. A fork that is under way may be past its wait, so the thread lets it pass.
+
+    That wait is bounded, since another hook of the fork may be joining this thread.
+    """
+    _forget_gone_threads()
+    _ending[thread] = started = time.monotonic()
+    while _forking and time.monotonic() < started + _MOST_ENDING_SECONDS:
+        _ending.pop(thread, None)
+        time.sleep(_POLL_SECONDS)
+        _ending[thread] = time.monotonic()
 
 
 def _forget_gone_threads() -> None:
