@@ -1,7 +1,7 @@
 """One step as a device sees it: extents and strides, with no labels left."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import compress
+from itertools import compress, repeat
 from math import gcd, prod
 from typing import NamedTuple
 
@@ -220,38 +220,38 @@ class Contraction(NamedTuple):
 
     def merged(self) -> "Contraction":
         """Return the same work over the fewest modes: summed ones first, then the output's by stride."""
-        tensors = self.tensors
-        # Each mode as its extent, its stride in each tensor, and its role in each part.
-        modes = [
-            (n, [x.strides[mode] for x in tensors], [x.roles[mode] for x in self.parts])
-            for mode, n in enumerate(self.extents)
-            if n != 1
-        ]
-        # The output is the last tensor, so its strides decide first.
-        modes.sort(key=lambda mode: [abs(stride) for stride in reversed(mode[1])])
-
+        tensors, parts = self.tensors, self.parts
+        # Each mode as its stride in each tensor, from the output back, its extent, and its role in each part.
+        by_mode = zip(
+            zip(*[x.strides for x in reversed(tensors)]),
+            self.extents,
+            zip(*[x.roles for x in parts]) if parts else repeat(()),
+        )
         extents: list[int] = []
-        rows: list[list[int]] = []  # the strides of each merged mode
-        roles: list[list[str]] = []
-        for extent, strides, own in modes:
-            for i, row in enumerate(rows):
-                # It may continue where that mode ends.
-                if strides == [extents[i] * stride for stride in row] and own == roles[i]:
-                    extents[i] *= extent
-                    break
+        rows: list[tuple[int, ...]] = []  # the strides of each merged mode
+        ends: list[tuple[object, ...]] = []  # the strides and roles of a mode that would continue each
+        roles: list[tuple[str, ...]] = []
+        for strides, extent, own in sorted(by_mode, key=lambda mode: [*map(abs, mode[0])]):
+            if extent == 1:
+                continue
+            end = tuple([extent * x for x in strides]), own
+            if (strides, own) in ends:
+                place = ends.index((strides, own))
+                extents[place] *= extent
+                ends[place] = end
             else:
                 extents.append(extent)
                 rows.append(strides)
+                ends.append(end)
                 roles.append(own)
 
-        new = [x._replace(strides=tuple(row[i] for row in rows)) for i, x in enumerate(tensors)]
-        count = len(self.operands)
-        addend = new[count] if self.addend else None
-        parts = tuple(
-            [x._replace(roles="".join([own[i] for own in roles])) for i, x in enumerate(self.parts)]
-        )
+        columns = [*zip(*rows)][::-1] if rows else repeat(())
+        *new, output = [Strided(x.dtype, own, *x[2:]) for x, own in zip(tensors, columns)]
+        addend = new.pop() if self.addend else None
+        if parts:
+            parts = tuple([x._replace(roles="".join([y[i] for y in roles])) for i, x in enumerate(parts)])
         return Contraction(
-            tuple(extents), tuple(new[:count]), new[-1], self.compute, addend, self.expr, self.action, parts
+            tuple(extents), tuple(new), output, self.compute, addend, self.expr, self.action, parts
         )
 
 
