@@ -1,6 +1,6 @@
 """Tracks an input's dimensions through its glob and its indices, and checks that arrays agree in them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 
@@ -21,20 +21,20 @@ def metadata_of(origin: Origin) -> Metadata:
         return Metadata()
     described = [_of_member(x) for x in origin.members]
     axes, shape = described[0].dimensions, origin.members[0].operand.shape
-    auxiliaries = _auxiliaries_of(origin.members[0], described[0])
+    auxiliaries = [x for x in _auxiliaries_of(origin.members[0], described[0]) if _lies_along(x, axes)]
     if origin.is_stack:
         axes = ((), *map(_shared, zip(*(x.dimensions for x in described))))
         shape = (len(described), *shape)
         auxiliaries = _shared_auxiliaries(auxiliaries, zip(origin.members[1:], described[1:]))
     for picks, remaining in picks_in(origin.block, shape, "") if origin.block is not None else ():
         by_name = {y.name: x for x, axis in zip(picks, axes) for y in axis}
-        auxiliaries = [_picked(x, by_name) for x in auxiliaries if by_name.keys() >= set(x.dimensions)]
+        auxiliaries = [_picked(x, by_name) for x in auxiliaries]
         picked = [
             () if isinstance(x, int) else tuple(y.picked(x) for y in axis) for x, axis in zip(picks, axes)
         ]
         axes = tuple(picked[axis] for axis in remaining)
     axes = tuple(tuple(replace(x, auxiliaries=tuple(auxiliaries)) for x in axis) for axis in axes)
-    return described[0]._replace(dimensions=axes)
+    return described[0]._replace(dimensions=axes, scalars=tuple(x for x in auxiliaries if not x.dimensions))
 
 
 def _of_member(member: FileMember) -> Metadata:
@@ -42,20 +42,28 @@ def _of_member(member: FileMember) -> Metadata:
     return metadata
 
 
-def _auxiliaries_of(member: FileMember, metadata: Metadata) -> list[Auxiliary]:
-    return auxiliaries_of(member.kind, member.path, member.name, metadata.attributes or {})
+def _auxiliaries_of(member: FileMember, metadata: Metadata, only_grids: bool = False) -> Iterator[Auxiliary]:
+    return auxiliaries_of(member.kind, member.path, member.name, metadata.attributes or {}, only_grids)
+
+
+def _lies_along(auxiliary: Auxiliary, axes: AxisDimensions) -> bool:
+    """Return whether exactly one of a variable's axes has each of an auxiliary's dimensions, in its size."""
+    sizes = [[x.size for axis in axes for x in axis if x.name == name] for name in auxiliary.dimensions]
+    return sizes == [[size] for size in auxiliary.values.operand.shape]
 
 
 def _shared_auxiliaries(
     own: list[Auxiliary], others: Iterable[tuple[FileMember, Metadata]]
 ) -> list[Auxiliary]:
-    """Return those of a stack's first layer that hold for all: its grid, and the constant scalars."""
-    scalars = [x for x in own if not x.dimensions]
+    """Return those of a stack's first layer that hold for all. `require_aligned` has compared the grids."""
     for member, metadata in others:
-        if scalars:
-            found = {(x.name, x.digest) for x in _auxiliaries_of(member, metadata) if not x.dimensions}
-            scalars = [x for x in scalars if (x.name, x.digest) in found]
-    return [x for x in own if x.is_grid or x in scalars]
+        found = {x.name: x for x in _auxiliaries_of(member, metadata)} if own else {}
+        own = [
+            x
+            for x in own
+            if x.name in found and (x.has_meaning_of if x.is_grid else x.is_like)(found[x.name])
+        ]
+    return own
 
 
 def _picked(auxiliary: Auxiliary, by_dimension: Mapping[str, AxisIndex]) -> Auxiliary:
@@ -81,7 +89,7 @@ def require_aligned(members: Sequence[FileMember], pattern: str) -> None:
 
     first: dict[int, tuple[Dimension, str]] = {}  # by axis, with the member that has it
     first_with_coordinates: dict[int, tuple[Dimension, str]] = {}
-    grids: dict[str, tuple[str, str]] = {}  # the digests of auxiliary coordinates, likewise
+    grids: dict[str, tuple[str | None, str]] = {}  # the digests of auxiliary coordinates, likewise
     units: tuple[str, str] | None = None  # likewise
     for member in members:
         here, metadata = member.operand.name, _of_member(member)
@@ -100,9 +108,9 @@ def require_aligned(members: Sequence[FileMember], pattern: str) -> None:
                     other, there = first_with_coordinates.setdefault(axis, (own, here))
                     if not (own.has_coordinates_of(other) or _continues(own, other)):
                         raise error(f"the coordinates of {own.name} differ between {there} and {here}")
-        for grid in (x for x in _auxiliaries_of(member, metadata) if x.is_grid):
-            expected, there = grids.setdefault(grid.name, (grid.digest, here))
-            if grid.digest != expected:
+        for grid in _auxiliaries_of(member, metadata, only_grids=True):
+            digest, there = grids.setdefault(grid.name, (grid.digest, here))
+            if grid.digest != digest:
                 raise error(f"the coordinates {grid.name} differ between {there} and {here}")
 
 

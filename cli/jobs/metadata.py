@@ -9,7 +9,7 @@ from ...planner.ir.network import Network
 from ...planner.language.binding import expand
 from ...runtime.arrays.blocks import Source
 from ...runtime.arrays.formats.containers import WITH_DIMENSIONS
-from ...runtime.arrays.metadata import Dimension, Metadata
+from ...runtime.arrays.metadata import Auxiliary, Dimension, Metadata
 from ..files.dimensions import AxisDimensions, metadata_of
 from ..files.inputs import Inputs
 from ..files.outputs import Destination
@@ -132,11 +132,18 @@ def sized(metadata: Metadata, shape: Sequence[int]) -> Metadata:
 
 def product_of(factors: Sequence[Metadata]) -> Metadata:
     """Describe a product. Another factor may have any units, so only a lone one's attributes last."""
-    return factors[0] if len(factors) == 1 else Metadata(units=tuple(x for own in factors for x in own.units))
+    if len(factors) == 1:
+        return factors[0]
+    return Metadata(units=tuple(x for own in factors for x in own.units), scalars=_scalars_of(factors))
+
+
+def _scalars_of(arrays: Iterable[Metadata]) -> tuple[Auxiliary, ...]:
+    return tuple(dict.fromkeys(x for own in arrays for x in own.scalars))
 
 
 def sum_of(*terms: Metadata) -> Metadata:
     """Describe a sum, as the quantity of its first described term. Axes align from the last one."""
     described = [x for x in terms if x.attributes is not None] or [x for x in terms if x.units] or terms
     backwards = zip_longest(*(reversed(x.dimensions) for x in terms), fillvalue=())
-    return described[0]._replace(dimensions=tuple(union(*x) for x in backwards)[::-1], is_copy=False)
+    dimensions = tuple(union(*x) for x in backwards)[::-1]
+    return described[0]._replace(dimensions=dimensions, is_copy=False, scalars=_scalars_of(terms))

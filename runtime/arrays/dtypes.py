@@ -18,7 +18,6 @@ class NotAnArray(EinsumError):
 
 
 @cache
-@cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
     """Return the NumPy dtype that the planner's name stands for."""
     if name in SCALED:

@@ -1,7 +1,7 @@
 """What a file says about an array beside its numbers: its dimensions, its units and its other attributes."""
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, count, pairwise
 from math import prod
@@ -12,10 +12,12 @@ import numpy as np
 from ...planner.errors import EinsumError
 from ...planner.fork_safety import cached_property
 from ...planner.memory.stage import Box
-from .blocks import Array, Source, blocks
+from .blocks import Array, Source, pieces, read_block, whole
 from .dtypes import numpy_dtype
 
 Attributes = Mapping[str, Any]
+
+MAPPING = "grid_mapping"  # the attribute that names a projection (CF conventions)
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,32 +25,67 @@ class Auxiliary:
     """A variable that another's attribute names: a 2-D latitude, a station's name, a height, a projection."""
 
     name: str
-    role: str  # that attribute
     dimensions: tuple[str, ...]
-    values: Source  # if it is text, each element's position in `texts`
-    texts: Array | None
+    values: Source  # if it is text, each element's position among the texts
     attributes: Attributes
     is_grid: bool  # whether the files of a series must agree on it
+    role: str = ""  # the attribute that names it
+    read_texts: Callable[[], Array] | None = None
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return numpy_dtype(self.values.operand.dtype) if self.texts is None else self.texts.dtype
+        return np.dtype(object) if self.read_texts else numpy_dtype(self.values.operand.dtype)
 
     def blocks(self) -> Iterator[tuple[Box, Array]]:
-        """Yield its numbers or its texts, a piece at a time."""
-        for box, block in blocks(self.values):
-            yield box, block if self.texts is None else np.asarray(self.texts[block], object)
+        """Yield its numbers or its texts in C order, a piece at a time."""
+        operand = self.values.operand
+        for box, _, _ in pieces(whole(operand.shape), operand._replace(order=())):
+            block = read_block(self.values, box)
+            yield box, np.asarray(self.read_texts().ravel()[block], object) if self.read_texts else block
 
     @cached_property
-    def digest(self) -> str:
-        """A hash of its values. A grid is rounded to float32, so that it has one hash in any precision."""
+    def digest(self) -> str | None:
+        """A hash of its values, or None if they cannot be read."""
         digest = hashlib.sha256()
-        for _, block in self.blocks():
-            if self.texts is not None:
-                digest.update(ascii(block.tolist()).encode())
-            else:
-                digest.update((block.real.astype(np.float32) if self.is_grid else block).tobytes())
+        try:
+            for _, block in self.blocks():
+                digest.update(ascii(block.tolist()).encode() if self.read_texts else self._comparable(block))
+        except EinsumError:
+            return None
         return digest.hexdigest()
+
+    def _comparable(self, block: Array) -> bytes:
+        """Round a grid's fractions to float32, so that it has one hash in any precision, unlike two IDs."""
+        wide = block.real.astype(np.float64)
+        with np.errstate(over="ignore"):
+            narrow = wide.astype(np.float32) if self.is_grid else wide
+        return np.where(wide == np.floor(wide), wide, narrow).tobytes()
+
+    def is_like(self, other: "Auxiliary") -> bool:
+        """Return whether the two say the same. A projection's value says nothing."""
+        return (
+            self.has_meaning_of(other)
+            and self.digest is not None
+            and (self.role == MAPPING or self.digest == other.digest)
+        )
+
+    def has_meaning_of(self, other: "Auxiliary") -> bool:
+        """Return whether the two have the same axes, and the same attributes where those define them."""
+        keys = {*self.attributes, *other.attributes} if self.role == MAPPING else ("units", "calendar")
+        own, theirs = ([_plain(x.attributes.get(key, "")) for key in keys] for x in (self, other))
+        return (own, self.dimensions, self.values.operand.shape) == (
+            theirs,
+            other.dimensions,
+            other.values.operand.shape,
+        )
+
+
+def _plain(attribute: Any) -> list[Any]:
+    """Return an attribute's items, which are equal however a file stores them."""
+    return [
+        x.encode("utf-8", "surrogateescape") if isinstance(x, str) else x
+        for x in np.ravel(attribute).tolist()
+    ]
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,6 +139,13 @@ class Metadata(NamedTuple):
     attributes: Attributes | None = None  # of its only input variable, if it is linear in that variable
     is_copy: bool = False  # whether its elements are that variable's, perhaps in another order
     file_attributes: Attributes | None = None  # for the file that it is written to, if that is a new one
+    scalars: tuple[Auxiliary, ...] = ()  # its inputs' auxiliary coordinates that have no dimension
+
+    @property
+    def has_auxiliaries(self) -> bool:
+        """True if an input named any, whether or not they are still true of this array."""
+        is_named = any(x in (self.attributes or {}) for x in ("coordinates", MAPPING))
+        return is_named or any([self.scalars, *(x.auxiliaries for axis in self.dimensions for x in axis)])
 
 
 def require_one_dimension_each(metadata: Metadata, name: str, file_format: str) -> None:
@@ -129,6 +173,13 @@ def as_texts(stored: Array, has_length_axis: bool) -> Array:
         stored = np.array([x.tobytes() for x in rows], object).reshape(stored.shape[:-1])
     texts = [x.decode("utf-8", "backslashreplace") if isinstance(x, bytes) else str(x) for x in stored.flat]
     return np.array([x.partition("\0")[0] for x in texts], object).reshape(stored.shape)
+
+
+class Texts(NamedTuple):
+    """An array of text, which is no operand but may label one."""
+
+    shape: tuple[int, ...]
+    read: Callable[[], Array]  # as `as_texts` gives it
 
 
 def is_text(dtype: np.dtype[Any]) -> bool:

@@ -1,91 +1,120 @@
-"""Auxiliary coordinates, such as a 2-D latitude: found beside an input, and chosen for a result.
+"""Auxiliary coordinates, such as a 2-D latitude: found beside an input, and written beside a result.
 
-They travel with the dimensions of the variable that names them. A result gets those that all its own have.
+They travel with the dimensions of the variable that names them, and a result gets one if it keeps all of that
+one's dimensions. One that cannot be read is left out, since the job itself does not need it.
 """
 
+import posixpath
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from functools import cache
 from math import prod
-from typing import Any
 
 import numpy as np
 
-from ..blocks import MemoryArray
+from ....planner.errors import EinsumError
+from ..blocks import MemoryArray, Source
 from ..dtypes import NotAnArray
-from ..metadata import Attributes, Auxiliary, Metadata, names_like, text_of
+from ..metadata import MAPPING, Attributes, Auxiliary, Metadata, names_like, text_of
+from ..views import Selection
 from .containers import module_of, path_parts
 
-ROLES = ("coordinates", "grid_mapping")  # the attributes that name them (CF conventions)
+ROLES = ("coordinates", MAPPING)  # the attributes that name them (CF conventions)
 
 
-def auxiliaries_of(kind: str, path: str, member: str, attributes: Attributes) -> list[Auxiliary]:
-    """Return what a variable's attributes name, in its own group or else in the nearest one above it."""
-    found, groups = [], path_parts(member)[:-1]
-    named = [(x, name) for x in ROLES for name in text_of(attributes, x).split()]
-    for role, name in named:
-        places = [[*groups[:depth], name] for depth in range(len(groups), -1, -1)]
-        own = next(filter(None, (_opened(kind, path, "/".join(x), role) for x in places)), None)
-        if own and own.dimensions != (own.name,):  # which would be a dimension's own coordinates
-            found.append(own)
-    return found
+def auxiliaries_of(
+    kind: str, path: str, member: str, attributes: Attributes, only_grids: bool = False
+) -> Iterator[Auxiliary]:
+    """Yield what a variable's attributes name, in its own group or else in the nearest one above it."""
+    groups = path_parts(member)[:-1]
+    for role in ROLES[:1] if only_grids else ROLES:
+        words = text_of(attributes, role).split()
+        for name in [x[:-1] for x in words if x.endswith(":")] or words:  # as in "crs: x y"
+            folders = ("/" + "/".join(groups[:depth]) for depth in range(len(groups), -1, -1))
+            places = (posixpath.normpath(posixpath.join(x, name)) for x in folders)
+            own = next(filter(None, (opened_auxiliary(kind, path, x, role) for x in places)), None)
+            if own and own.dimensions != (own.name,) and (own.is_grid or not only_grids):
+                yield own
 
 
-def _opened(kind: str, path: str, member: str, role: str) -> Auxiliary | None:
-    module, values = module_of(kind), None
-    if (texts := module.texts_of(path, member)) is not None:
-        values, texts = MemoryArray(np.arange(texts.size).reshape(texts.shape)), texts.ravel()
-    else:
-        with suppress(NotAnArray):
+def opened_auxiliary(kind: str, path: str, member: str, role: str = "") -> Auxiliary | None:
+    """Return a variable as an auxiliary coordinate, or None if there is none that can be read."""
+    module, read_texts = module_of(kind), None
+    with suppress(EinsumError):
+        try:
             values = module.open_member(path, member, f"{path}:{member}")
-    if values is None:
-        return None
-    shape = values.operand.shape
-    axes, _, attributes, *_ = module.metadata_of(path, member, shape)
+        except NotAnArray:
+            texts = module.texts_of(path, member)
+            values = texts and MemoryArray(np.arange(prod(texts.shape)).reshape(texts.shape))
+            read_texts = texts and cache(texts.read)
+        if values is not None:
+            metadata = module.metadata_of(path, member, values.operand.shape)
+            return replace(
+                as_auxiliary(posixpath.basename(member), values, metadata), role=role, read_texts=read_texts
+            )
+    return None
+
+
+def as_auxiliary(name: str, values: Source, metadata: Metadata) -> Auxiliary:
+    axes = metadata.dimensions
     # Those of one element, and those that run along a time, tell the files of a series apart.
-    is_grid = prod(shape) > 1 and not any(x.is_time for axis in axes for x in axis)
+    is_grid = prod(values.operand.shape) > 1 and not any(x.is_time for axis in axes for x in axis)
     names = tuple(axis[0].name if axis else "" for axis in axes)
-    return Auxiliary(path_parts(member)[-1], role, names, values, texts, attributes, is_grid)
+    return Auxiliary(name, names, values, metadata.attributes or {}, is_grid)
 
 
-def _fitting(metadata: Metadata) -> Iterator[tuple[Auxiliary, list[int]]]:
-    """Yield a result's auxiliary coordinates, each with the result's axis for each of its own.
+def _fitting(metadata: Metadata, names: Sequence[str]) -> Iterator[Auxiliary]:
+    """Yield a result's auxiliary coordinates, on its dimensions' `names` and in their order, as CDO needs.
 
-    As in xarray, a name that two inputs give different values is left out.
+    As in xarray, a name on which two inputs disagree is left out.
     """
-    holders: dict[Auxiliary, list[tuple[str, int]]] = defaultdict(list)
+    holders: dict[Auxiliary, list[tuple[str, int]]] = {x: [] for x in metadata.scalars}
     for axis, dimensions in enumerate(metadata.dimensions):
         for dimension in dimensions:
             for auxiliary in dimension.auxiliaries:
-                holders[auxiliary].append((dimension.name, axis))
-    by_name: dict[str, list[tuple[Auxiliary, list[int]]]] = defaultdict(list)
+                holders.setdefault(auxiliary, []).append((dimension.name, axis))
+    by_name: dict[str, list[Auxiliary]] = defaultdict(list)
     for auxiliary, held in holders.items():
-        axes = [[axis for name, axis in held if name == x] for x in auxiliary.dimensions]
-        if all(len(x) == 1 for x in axes) and len({x[0] for x in axes}) == len(axes):
-            by_name[auxiliary.name].append((auxiliary, [x[0] for x in axes]))
-    for (first, own), *others in by_name.values():
-        if all((x.digest, axes) == (first.digest, own) for x, axes in others):
-            yield first, own
+        found = [{axis for name, axis in held if name == x} for x in auxiliary.dimensions]
+        axes = [min(x) for x in found if len(x) == 1]
+        if len({names[axis] for axis in axes}) == len(found):
+            order = sorted(range(len(axes)), key=axes.__getitem__)
+            values = Selection(auxiliary.values, list(map(range, auxiliary.values.operand.shape)), order)
+            dimensions_here = tuple(names[axis] for axis in sorted(axes))
+            by_name[auxiliary.name].append(replace(auxiliary, dimensions=dimensions_here, values=values))
+    for first, *others in by_name.values():
+        if all(map(first.is_like, [first, *others])):  # which it is not to itself, if it cannot be read
+            yield first
 
 
 class AuxiliaryWriter:
-    """Adds auxiliary coordinates to one group of a new file, each once for all the results that share it."""
+    """Adds auxiliary coordinates to one group of a file, each once for all the variables that share it."""
 
     def __init__(
-        self, is_free: Callable[[str], bool], write: Callable[[str, Auxiliary, list[Any]], None]
+        self,
+        is_free: Callable[[str], bool],
+        occupant: Callable[[str], Auxiliary | None],
+        write: Callable[[str, Auxiliary], None],
     ) -> None:
-        """Take a test for an unused name, and a function that writes values under one, on some dimensions."""
-        self._is_free, self._write = is_free, write
-        self._names: dict[Hashable, str] = {}
+        """Take functions of a name: whether it is unused, the variable that has it, and one that writes."""
+        self._is_free, self._occupant, self._write = is_free, cache(occupant), write
+        self._written: dict[str, Auxiliary] = {}
 
-    def add(self, metadata: Metadata, dimensions: Sequence[Hashable]) -> dict[str, str]:
-        """Write those of a result with these dimensions here, and return the attributes that name them."""
+    def add(self, metadata: Metadata, dimensions: Sequence[str]) -> dict[str, str]:
+        """Find or write those of a result with these dimensions, and return the attributes that name them."""
         named: dict[str, list[str]] = defaultdict(list)
-        for auxiliary, axes in _fitting(metadata):
-            own = [dimensions[axis] for axis in axes]
-            key = auxiliary.name, auxiliary.digest, *own
-            if key not in self._names:
-                self._names[key] = next(filter(self._is_free, names_like(auxiliary.name)))
-                self._write(self._names[key], auxiliary, own)
-            named[auxiliary.role].append(self._names[key])
-        return {role: " ".join(x) for role, x in named.items() if role == "coordinates" or len(x) == 1}
+        for auxiliary in _fitting(metadata, dimensions):
+            named[auxiliary.role].append(self._name_for(auxiliary))
+        return {role: " ".join(x) for role, x in named.items() if role != MAPPING or len(x) == 1}
+
+    def _name_for(self, auxiliary: Auxiliary) -> str:
+        def serves(name: str) -> bool:
+            if name not in self._written and self._is_free(name):
+                self._written[name] = auxiliary
+                self._write(name, auxiliary)
+            known = self._written.get(name) or self._occupant(name)
+            return known is not None and auxiliary.is_like(known)
+
+        return next(filter(serves, names_like(auxiliary.name)))

@@ -5,7 +5,7 @@ from typing import Any
 
 from ...extras import optional
 from ..blocks import Array
-from ..metadata import Dimension, Metadata, as_texts, units_of
+from ..metadata import Dimension, Metadata, Texts, as_texts, units_of
 from . import matlab, netcdf
 from .hdf5_links import LinkWalker, opened, path_of, shown_name, stored_name, text_attribute
 from .hdf5_scales import attached, is_bare_dimension
@@ -82,23 +82,37 @@ def dimension_of(scale: Any, size: int) -> Dimension:
 
 def _coordinates_in(scale: Any) -> Array:
     """Return unpacked coordinates. They have no missing values, so only the scale and offset matter."""
-    if (texts := _texts_in(scale)) is not None:
-        return texts
+    if _holds_text(scale):
+        return _texts_in(scale)
     is_packed = any(key in scale.attrs for key in PACKING)
     packing = netcdf.packing_of(scale, scale.name) if is_packed else None
     stored: Array = scale[...]
     return packing(stored) if packing else stored
 
 
-def texts_of(path: str, member: str) -> Array | None:
+def texts_of(path: str, member: str) -> Texts | None:
     """Return a dataset's text, or None if there is no such dataset or it holds something else."""
+
+    def read() -> Array:
+        with opened(path) as file:
+            return _texts_in(file[stored_name(member)])
+
     with opened(path) as file, LinkWalker(member) as walk:
-        return _texts_in(walk.find(file, stored_name(member)))
+        dataset = walk.find(file, stored_name(member))
+        if not _holds_text(dataset):
+            return None
+        return Texts(dataset.shape[:-1] if _has_length_axis(dataset) else dataset.shape, read)
 
 
-def _texts_in(dataset: Any) -> Array | None:
-    if getattr(dataset, "shape", None) is None or not optional("h5py", "hdf5").check_string_dtype(
-        dataset.dtype
-    ):
-        return None
-    return as_texts(dataset[...], has_length_axis=dataset.dtype == "S1" and dataset.ndim > dataset.is_scale)
+def _holds_text(dataset: Any) -> bool:
+    is_array = getattr(dataset, "shape", None) is not None
+    return is_array and bool(optional("h5py", "hdf5").check_string_dtype(dataset.dtype))
+
+
+def _has_length_axis(dataset: Any) -> bool:
+    """Return whether it is netCDF's `char`. The first axis of a scale is its dimension, and no length."""
+    return bool(dataset.dtype == "S1" and dataset.ndim > dataset.is_scale)
+
+
+def _texts_in(dataset: Any) -> Array:
+    return as_texts(dataset[...], _has_length_axis(dataset))

@@ -6,7 +6,7 @@ dimensions that it lacks. A plain HDF5 file gains no dataset: where it lacks a s
 """
 
 import posixpath
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -15,10 +15,11 @@ import numpy as np
 from ....planner.fork_safety import cached_property
 from ...extras import optional
 from ..blocks import index_of
+from ..file_array import FileArray
 from ..metadata import Attributes, Auxiliary, Dimension, Metadata, is_text, names_like, text_of, units_of
 from . import hdf5_scales
-from .auxiliary import ROLES, AuxiliaryWriter
-from .hdf5_links import address_of, is_hard_link, parent_of, parts_of, path_of, stored_name
+from .auxiliary import ROLES, AuxiliaryWriter, as_auxiliary, opened_auxiliary
+from .hdf5_links import address_of, is_hard_link, parent_of, parts_of, path_of, shown_name, stored_name
 from .hdf5_metadata import attributes_of, dimension_of, dimensions_of
 from .variables import REFERENCES
 
@@ -37,12 +38,15 @@ class DatasetLayout(NamedTuple):
 
 
 class VariableWriter:
-    """Lays out the datasets that are written to an open file. `members` names all of them."""
+    """Lays out the arrays that are written to an open file, which is a copy of that at `old_path`, if any."""
 
-    def __init__(self, file: Any, members: Iterable[str], is_netcdf: bool, is_new: bool) -> None:
-        self._file, self.is_netcdf, self._is_new = file, is_netcdf, is_new
+    def __init__(
+        self, file: Any, arrays: Mapping[str, FileArray], is_netcdf: bool, old_path: str | None
+    ) -> None:
+        self._file, self.is_netcdf, self._old_path = file, is_netcdf, old_path
+        self._arrays = {b"/" + b"/".join(parts_of(stored_name(x))): y for x, y in arrays.items()}
+        self._pending = set(self._arrays)
         self._auxiliaries: dict[bytes, AuxiliaryWriter] = {}  # by the path of a group
-        self._pending = {b"/" + b"/".join(parts_of(stored_name(x))) for x in members}
         # Measured first, since deleting a variable may shorten an unlimited dimension.
         self._lengths = hdf5_scales.dimension_lengths(file) if is_netcdf else {}
 
@@ -60,8 +64,9 @@ class VariableWriter:
         if old is not None and old.compression == "gzip" and shape and all(shape):
             options |= {"compression": old.compression_opts, "shuffle": old.shuffle}
         attributes = _attributes(group, old, scales, metadata)
-        if self.is_netcdf and self._is_new and not is_coordinate:
-            named = self._auxiliaries_in(group).add(metadata, list(map(path_of, scales)))
+        if self.is_netcdf and metadata.has_auxiliaries and not is_coordinate:
+            # A name alone does not show that the file's variable is the input's.
+            named = self._auxiliaries_in(group).add(metadata, list(map(_name_of, scales)))
             attributes = {key: x for key, x in attributes.items() if key not in ROLES}
             attributes |= {role: np.bytes_(stored_name(names)) for role, names in named.items()}
         if self.is_netcdf:
@@ -103,21 +108,29 @@ class VariableWriter:
                 return found
 
     def _auxiliaries_in(self, group: Any) -> AuxiliaryWriter:
-        def is_free(name: str) -> bool:
+        def paths_of(name: str) -> list[bytes]:
+            """Return where a reader would look for a name and find something, nearest first."""
             link = stored_name(name)
-            return (
-                not group.id.links.exists(link) and posixpath.join(path_of(group), link) not in self._pending
-            )
+            paths = ((posixpath.join(path_of(x), link), x.id.links.exists(link)) for x in _upwards(group))
+            return [path for path, exists in paths if exists or path in self._arrays]
 
-        def write(name: str, auxiliary: Auxiliary, scales: Sequence[Any]) -> None:
+        def occupant(name: str) -> Auxiliary | None:
+            path = paths_of(name)[0]
+            if array := self._arrays.get(path):
+                return as_auxiliary(name, array, array.metadata)
+            return opened_auxiliary("hdf5", self._old_path, shown_name(path)) if self._old_path else None
+
+        def write(name: str, auxiliary: Auxiliary) -> None:
             shape = auxiliary.values.operand.shape
             dataset = _new_coordinates(group, name, shape, auxiliary.dtype, auxiliary.attributes)
             for box, block in auxiliary.blocks():
                 dataset[index_of(box)] = block
-            for axis, scale in enumerate(scales):
-                dataset.dims[axis].attach_scale(self._file[scale])
+            for axis, dimension in enumerate(auxiliary.dimensions):
+                scales = (_scale_in(x, dimension) for x in _upwards(group))
+                dataset.dims[axis].attach_scale(next(filter(None, scales)))
 
-        return self._auxiliaries.setdefault(path_of(group), AuxiliaryWriter(is_free, write))
+        writer = AuxiliaryWriter(lambda name: not paths_of(name), occupant, write)
+        return self._auxiliaries.setdefault(path_of(group), writer)
 
     def _completed(
         self, dimensions: list[Dimension | None], name: str, old: Any, shape: Sequence[int]
@@ -224,6 +237,10 @@ def _goes_with(group: Any, name: str, dimensions: set[int]) -> bool:
         return False
     own = [other] if other.is_scale else [scale for _, scale in hdf5_scales.attached(other)]
     return dimensions.issuperset(map(address_of, own))
+
+
+def _name_of(item: Any) -> str:
+    return shown_name(posixpath.basename(path_of(item)))
 
 
 def _upwards(group: Any) -> Iterator[Any]:

@@ -182,7 +182,7 @@ def write(path: str, new: str, arrays: Mapping[str, FileArray]) -> None:
             h5py = optional("h5py", "hdf5")
             properties = f"version=2,hdf5={h5py.version.hdf5_version},h5py={h5py.__version__}"
             file.attrs[hdf5_scales.PROPERTIES] = np.bytes_(properties)
-        variables = VariableWriter(file, arrays, is_netcdf, is_new=not old)
+        variables = VariableWriter(file, arrays, is_netcdf, path if old else None)
         # Arrays of one axis come first, since they may be the coordinates of the others.
         for member, array in sorted(arrays.items(), key=lambda item: len(item[1].operand.shape) != 1):
             if not old:

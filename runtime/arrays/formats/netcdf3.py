@@ -16,12 +16,12 @@ from ...reading import parsing, reading
 from ..blocks import Array, whole
 from ..dtypes import dtype_name
 from ..file_array import identity_at
-from ..metadata import Attributes, Metadata, as_texts
+from ..metadata import Attributes, Metadata, Texts, as_texts
 from .containers import path_parts
 from .library_array import LibraryArray, require_rank
 from .netcdf3_header import require_complete
 from .packing import decoder_for
-from .variables import Texts, Variable, carried, decoded, describe, has_number, texts_in
+from .variables import Variable, carried, decoded, describe, has_number, texts_in
 
 _lock = process_lock()  # netCDF's C library is not thread-safe, and netCDF4 releases the GIL around it
 _FILES_KEPT = 1024  # a command opens each file of a glob several times. Not measured.
@@ -106,7 +106,7 @@ def metadata_of(path: str, member: str, _shape: tuple[int, ...]) -> Metadata:
     return describe(_existing(path, member), partial(_variable, path))
 
 
-def texts_of(path: str, member: str) -> Array | None:
+def texts_of(path: str, member: str) -> Texts | None:
     return texts_in(partial(_variable, path), member)
 
 

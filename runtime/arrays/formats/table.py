@@ -35,7 +35,7 @@ _LINES_SEEN, _CHARACTERS_SEEN = 1000, 1 << 20  # of a table's start, from which 
 _BATCH_CELLS = 1 << 15  # about 3 MiB of Python's objects
 _THOUSANDS_BY_POINT = re.compile(r"[-+]?[1-9]\d{0,2}\.\d{3}")
 # A spreadsheet's number that is too wide for its cell, or its #N/A in another language.
-_LIKE_AN_ERROR = re.compile(r"#+|#[^\W\da-z_]+")
+_LIKE_AN_ERROR = re.compile(r"##+|#(?!END$|EOF$)[^\W\da-z_]+")
 
 
 def read(

@@ -15,9 +15,9 @@ GAPS = frozenset({"", "NA", "N/A", "n/a", "#N/A", "NULL", "null", "None", "<NA>"
 _BOOLEANS = {"false": 0, "true": 1}
 _FORTRAN_EXPONENT = re.compile(r"(?<=[\d.])[dD](?=[-+]\d+$)")  # 1.5D+03
 _IMAGINARY_UNIT = re.compile(r"(?<=[\d.fnN])[ij](?=\)?$)")  # after a number: 2j, infj, and MATLAB's 2i
-_LIKE_A_NUMBER = re.compile(r"\W*\d|.*\s[-+]?\d+[.,]\d+$|[-+]?∞$|\w+:\d{3}$")  # the last as in Err:502
+_LIKE_A_NUMBER = re.compile(r"\W*\d|.*\s[-+]?\d+[.,]\d+$|[-+]?∞$|\w+:5[0-4]\d$")  # and LibreOffice's Err:502
 _GROUPED = re.compile(r"[-+]?\d+([.,'’\s\ufffd]\d+)+([eE][-+]?\d+)?")
-_LIKE_A_GAP = re.compile(r"[-?.*]{1,2}|n\.?[ad]\.?|nil|missing|err(or)?", re.IGNORECASE)
+_LIKE_A_GAP = re.compile(r"[-?.*]{1,2}|n\.[ad]\.|na|nil|missing|(?-i:ND|ERR(OR)?)", re.IGNORECASE)
 # A spreadsheet's errors start with # too, in any language, and stand in place of numbers: #N/A, #DIV/0!,
 # ####.
 _HASH = r"#(?![¡¿]?[^\W\da-z_]+(/\w|[!?])|NV\b|#+[,;\t])"

@@ -123,7 +123,7 @@ def _require_header(
     headers: Sequence[Line], first: Line, rows: Sequence[Sequence[str]], separator: str
 ) -> None:
     """Raise an error if the lines of words above the rows do not settle what each column is."""
-    if separator == "," and ", " in headers[-1].text and all(map(_is_one_number, rows)):
+    if separator == "," and ", " in headers[-1].text and _may_be_one_column(first, rows):
         raise _may_be_one_number(first, first.text)  # the header may be such as `Price, EUR`
     unnamed = len([*takewhile(lambda x: not x, headers[0].cells(separator))])
     if unnamed > 1 and any(rows[0][:unnamed]):
@@ -136,7 +136,7 @@ def _require_header(
 
 def _check_commas(line: Line, rows: Sequence[Sequence[str]], may_be_ours: bool) -> str:
     """Refuse rows that may each be one number, or return a warning if they are likelier to be integers."""
-    if not all(map(_is_one_number, rows)):
+    if not _may_be_one_column(line, rows):
         return ""
     are_integers = all(isinstance(number_in(x), int) for cells in rows for x in cells)
     if not are_integers or (not may_be_ours and _are_formatted_alike(rows)):
@@ -192,7 +192,7 @@ def _require_no_short_header(line: Line, lines: Sequence[Line], separator: str) 
     is_marked = lines[0].text.startswith('"') or (line.text.startswith(" ") and labels[0].isdigit())
     is_counted = count > 1 and (_counts(labels) or _counts(labels, 1))
     # With `quote = FALSE`, R leaves only the numbers of the rows that it kept, before spaces or tabs.
-    is_numbered = separator in " \t" and all(map(str.isdigit, labels)) and len(set(labels)) == len(labels)
+    is_numbered = separator in " \t" and _are_row_numbers(labels)
     is_numbered &= not all(isinstance(number_in(x), int) for cells in rows for x in cells)
     lacks_index = count == width - 1 and (is_marked or (len(rows) > 1 and (is_counted or is_numbered)))
     has_commas = len(cells) == 1 and separator == "," and all(_is_one_number(x) for x in rows)
@@ -204,9 +204,21 @@ def _require_no_short_header(line: Line, lines: Sequence[Line], separator: str) 
         )
 
 
+def _are_row_numbers(labels: Sequence[str]) -> bool:
+    """Return whether cells may number rows. Those that rise evenly from elsewhere are data, such as years."""
+    if not all(x.isascii() and x.isdigit() for x in labels) or len(set(labels)) < len(labels):
+        return False
+    steps = {float(b) - float(a) for a, b in pairwise(labels)}
+    return _counts(labels, 1) or len(steps) > 1 or min(steps, default=0) < 0
+
+
 def _is_one_number(cells: Sequence[str]) -> bool:
     """Return whether cells may be one number, split at a decimal comma or at separators of thousands."""
     return bool(_WITH_COMMAS.fullmatch(",".join(cells)))
+
+
+def _may_be_one_column(first: Line, rows: Sequence[Sequence[str]]) -> bool:
+    return ", " not in first.text and all(map(_is_one_number, rows))
 
 
 def _are_formatted_alike(rows: Sequence[Sequence[str]]) -> bool:
@@ -229,7 +241,7 @@ def _may_be_one_number(line: Line, text: str) -> BadLine:
     return BadLine(
         line,
         f"{shorten(text)!r} may be one number, with a decimal comma or a separator of thousands; "
-        "write numbers as 1234.5, or name the columns in a header",
+        "write numbers as 1234.5, or name the columns in a header such as a,b",
     )
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..blocks import Array, blocks, read_block, whole
 from ..dtypes import NotAnArray, dtype_name
-from ..metadata import Attributes, Dimension, Metadata, units_of
+from ..metadata import Attributes, Dimension, Metadata, Texts, units_of
 from .library_array import Fetch, LibraryArray, Stored
 from .packing import ENCODING, PACKING, VariableDecoder, decoder_for
 
@@ -17,13 +17,6 @@ from .packing import ENCODING, PACKING, VariableDecoder, decoder_for
 NOT_CARRIED = frozenset({*ENCODING, "actual_range", "least_significant_digit", "_Encoding"})
 # Each names other variables, among words that end in a colon, as in "area: cell_area" (CF conventions).
 REFERENCES = ("coordinates", "grid_mapping", "ancillary_variables", "cell_measures", "bounds")
-
-
-class Texts(NamedTuple):
-    """An array of text, which is no operand but may label one."""
-
-    shape: tuple[int, ...]
-    read: Callable[[], Array]  # as `as_texts` gives it
 
 
 class Variable(NamedTuple):
@@ -48,10 +41,10 @@ class Variable(NamedTuple):
 Find = Callable[[str], Variable | None]  # a variable's neighbour by its name; it may raise `NotAnArray`
 
 
-def texts_in(find: Find, name: str) -> Array | None:
+def texts_in(find: Find, name: str) -> Texts | None:
     """Return a variable's text, or None if there is no such variable or it holds something else."""
     variable = _readable(find, name)
-    return variable.stored.read() if variable and isinstance(variable.stored, Texts) else None
+    return variable.stored if variable and isinstance(variable.stored, Texts) else None
 
 
 def decoded(stored: LibraryArray, decoder: VariableDecoder | None) -> LibraryArray:

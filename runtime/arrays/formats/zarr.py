@@ -25,12 +25,12 @@ from ...reading import parsing, read_json, reading
 from ..blocks import Array, whole
 from ..dtypes import NotAnArray, dtype_name
 from ..file_array import stamp_of
-from ..metadata import Attributes, Metadata, as_texts
+from ..metadata import Attributes, Metadata, Texts, as_texts
 from ..tiles import regular_starts
 from .containers import container_at, path_parts
 from .library_array import LibraryArray, require_rank
 from .packing import MISSING, PACKING, decoder_for
-from .variables import Find, Texts, Variable, carried, decoded, describe, has_number, texts_in
+from .variables import Find, Variable, carried, decoded, describe, has_number, texts_in
 from .zarr_writing import check_metadata, check_target, write
 
 __all__ = [
@@ -194,7 +194,7 @@ def metadata_of(path: str, member: str, _shape: tuple[int, ...]) -> Metadata:
     return describe(*_with_neighbours(path, member))
 
 
-def texts_of(path: str, member: str) -> Array | None:
+def texts_of(path: str, member: str) -> Texts | None:
     return texts_in(partial(_variable, path), member)
 
 

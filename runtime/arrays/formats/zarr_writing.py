@@ -25,7 +25,7 @@ from ..metadata import (
     names_like,
     require_one_dimension_each,
 )
-from .auxiliary import AuxiliaryWriter
+from .auxiliary import AuxiliaryWriter, as_auxiliary
 from .containers import path_parts, require_utf8
 from .variables import REFERENCES
 
@@ -78,7 +78,7 @@ class _StoreWriter:
     """Writes arrays into a store, each with the coordinates of its dimensions beside it."""
 
     def __init__(self, store: Any, arrays: Mapping[tuple[str, ...], FileArray]) -> None:
-        self._store = store
+        self._store, self._arrays = store, arrays
         self._auxiliaries: dict[tuple[str, ...], AuxiliaryWriter] = {}  # by group
         # The paths of the arrays and of their groups, which no coordinates may take.
         self._taken = {parts[: depth + 1] for parts in arrays for depth in range(len(parts))}
@@ -109,15 +109,19 @@ class _StoreWriter:
         def is_free(name: str) -> bool:
             return (*group, name) not in self._taken and (*group, name) not in self._dimensions
 
-        def write(name: str, auxiliary: Auxiliary, names: list[str]) -> None:
+        def occupant(name: str) -> Auxiliary | None:
+            array = self._arrays.get((*group, name))
+            return as_auxiliary(name, array, array.metadata) if array else None
+
+        def write(name: str, auxiliary: Auxiliary) -> None:
             self._taken.add(parts := (*group, name))
-            attributes = _without_references(auxiliary.attributes)
+            operand, attributes = auxiliary.values.operand, _without_references(auxiliary.attributes)
             if _is_node_name(name):
                 self._write(
-                    parts, auxiliary.values.operand, auxiliary.dtype, auxiliary.blocks(), names, attributes
+                    parts, operand, auxiliary.dtype, auxiliary.blocks(), auxiliary.dimensions, attributes
                 )
 
-        return self._auxiliaries.setdefault(group, AuxiliaryWriter(is_free, write))
+        return self._auxiliaries.setdefault(group, AuxiliaryWriter(is_free, occupant, write))
 
     def _name_for(self, dimension: Dimension, group: tuple[str, ...]) -> str:
         """Find or add the dimension of this name, size and coordinates: lat, or if that differs, lat_2."""
@@ -150,7 +154,10 @@ class _StoreWriter:
     ) -> None:
         """Write an array, which is cut into chunks as this operand is into pieces."""
         # A chunk is a piece, so that each is compressed once and none is read back.
-        first = next((box for box, _, _ in pieces(whole(operand.shape), operand)), whole(operand.shape))
+        first = next(
+            (box for box, _, _ in pieces(whole(operand.shape), operand._replace(order=()))),
+            whole(operand.shape),
+        )
         array = optional("zarr", "zarr").create_array(
             self._store,
             name="/".join(parts) or None,

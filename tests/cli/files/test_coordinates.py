@@ -1,6 +1,7 @@
 """Coordinates that are text, 2-D or scalar, from each format that has them to each that takes them."""
 
 import h5py
+import netCDF4
 import numpy as np
 import pytest
 import xarray as xr
@@ -44,6 +45,7 @@ def opened(path):
     ("line", "wanted"),
     [
         ("tyx->xy in:sst", lambda x: x.sum("time").T),
+        ("tyx-> in:sst", lambda x: x.sum()),
         ("tyx->ty in:sst", lambda x: x.sum("x")),
         ("yx->yx in:sst[1,::-1,1:][:,[2,0]]", lambda x: x[1, ::-1, 1:][:, [2, 0]].drop_vars("time")),
         ("tx->x in:sst[:,2]", lambda x: x[:, 2].sum("time").drop_vars("y")),
@@ -54,8 +56,7 @@ def test_a_new_file_has_the_coordinates_that_xarray_would_keep(line, wanted, sav
     save(ocean(), "in")
     einsum(f"{line} -o {output}:r")
     got = opened(output)
-    transposed = got["r"].transpose(*got["r"].dims)  # which also puts its coordinates' axes in that order
-    xr.testing.assert_equal(transposed, wanted(ocean()["sst"]))
+    xr.testing.assert_equal(got["r"], wanted(ocean()["sst"]))
     assert got[got["r"].grid_mapping].grid_mapping_name == "mercator"
     assert "lat" not in got or got["lat"].units == "degrees_north"
 
@@ -64,7 +65,7 @@ def test_a_new_file_has_the_coordinates_that_xarray_would_keep(line, wanted, sav
 def test_results_share_a_grid_only_if_it_is_theirs(output):
     ocean().drop_vars("y").to_netcdf("a.nc")
     ocean(10.0, GRID + 1).drop_vars("y").to_netcdf("b.nc")
-    text = "p[y,x] = a[t,y,x]; q[x,y] = 2 * a[t,y,x]; r[y,x] = b[t,y,x]; lat[y,x] = a[t,y,x] * b[t,y,x]"
+    text = "p[y,x] = a[t,y,x]; q[y,x] = 2 * a[t,y,x]; r[y,x] = b[t,y,x]; lat[y,x] = a[t,y,x] * b[t,y,x]"
     einsum(
         f"eval '{text}' a=a.nc:sst b=b.nc:sst " + " ".join(f"-o {x}={output}:{x}" for x in [*"pqr", "lat"])
     )
@@ -90,6 +91,70 @@ def test_files_whose_names_of_places_differ_are_not_stacked(save, name):
     save(data, "in1")
     save(data.assign_coords({name: (data[name].dims, data[name].values[::-1])}), "in2")
     assert_refused(f"coordinates( of)? {name} differ", *words("ntyx->yx in?:sst"))
+
+
+def coordinates_of(path, name):
+    got = opened(path)
+    return {x: got[x] for x in got[name].encoding.get("coordinates", "").split()}
+
+
+def test_an_output_that_is_written_again_names_its_new_coordinates():
+    ocean().to_netcdf("a.nc")
+    ocean(10.0, GRID + 1).to_netcdf("b.nc")
+    for name, lat, data in (
+        ("a", "lat", ocean()),
+        ("b", "lat_2", ocean(10.0, GRID + 1)),
+        ("a", "lat", ocean()),
+    ):
+        einsum(f"tyx->yx {name}.nc:sst -o o.nc:r")
+        found = coordinates_of("o.nc", "r")
+        assert len(found) == 3 and found[lat].values.tolist() == data["lat"].values.tolist()
+        assert found[lat.replace("lat", "height")].item() == data["height"].item()
+
+
+@each_output
+def test_a_copy_of_a_file_has_each_coordinate_once(output):
+    ocean().drop_vars(["y", "buoy"]).to_netcdf("a.nc")
+    einsum(f"...->... a.nc:{{k}} -o {output}:{{k}}")
+    assert set(opened(output).variables) == {"sst", "crs", "lat", "height", "time"}
+
+
+def test_equal_numbers_in_other_units_or_projections_disagree():
+    for day in (1, 2):
+        data = ocean().assign_coords(day=np.datetime64(f"2020-01-0{day}", "ns"))  # 0 days since that day
+        data["crs"].attrs["longitude_of_projection_origin"] = day
+        data.to_netcdf(f"in{day}.nc")
+    for line in ("ntyx->yx in?.nc:sst", "tyx,tyx->yx in1.nc:sst in2.nc:sst"):
+        einsum(f"{line} -o o.nc:r")
+        assert set(opened("o.nc").variables) == {"r", "y", "lat", "buoy", "height"}
+
+
+def test_long_ids_are_compared_exactly():
+    for name, ids in (("in1", [72503014732, 72503014733]), ("in2", [72503014733, 72503014732])):
+        xr.Dataset({"p": ("s", [1.0, 2.0])}, {"id": ("s", ids)}).to_netcdf(name)
+    assert_refused("coordinates id differ", *words("ns->s in?:p"))
+
+
+@pytest.mark.parametrize("line", ["ab->a a.nc:cov[:2,1:]", "a a.nc:g/t[3:]", "a a.nc:late", "a a.nc:packed"])
+def test_what_does_not_fit_or_cannot_be_read_is_left_out(line):
+    with netCDF4.Dataset("a.nc", "w") as file:
+        file.createDimension("x", 3)
+        file.createVariable("lon", "f8", ("x",))[:] = [5, 6, 7]
+        file.createVariable("when", "i8", ("x",))[:] = [2**60 + 1, -(2**63), 0]
+        file.createVariable("odd", "i2", ("x",)).scale_factor = [1.0, 2.0]
+        file["when"].units = "nanoseconds since 2000-01-01"
+        group = file.createGroup("g")
+        group.createDimension("x", 5)
+        for place, name, axes, named in (
+            (file, "cov", "xx", "lon"),
+            (group, "t", "x", "lon"),
+            (file, "late", "x", "when"),
+            (file, "packed", "x", "odd"),
+        ):
+            place.createVariable(name, "f8", tuple(axes))[:] = 1
+            place[name].coordinates = named
+    einsum(f"{line} -o o.nc:r")
+    assert list(opened("o.nc").variables) == ["r"]
 
 
 def test_names_are_equal_across_formats():
