@@ -34,7 +34,9 @@ def metadata_of(origin: Origin) -> Metadata:
         ]
         axes = tuple(picked[axis] for axis in remaining)
     axes = tuple(tuple(replace(x, auxiliaries=tuple(auxiliaries)) for x in axis) for axis in axes)
-    return described[0]._replace(dimensions=axes, scalars=tuple(x for x in auxiliaries if not x.dimensions))
+    return described[0]._replace(
+        dimensions=axes, scalars=tuple(x for x in auxiliaries if not (x.dimensions or x.plane))
+    )
 
 
 def _of_member(member: FileMember) -> Metadata:
@@ -43,7 +45,7 @@ def _of_member(member: FileMember) -> Metadata:
 
 
 def _auxiliaries_of(member: FileMember, metadata: Metadata, only_grids: bool = False) -> Iterator[Auxiliary]:
-    return auxiliaries_of(member.kind, member.path, member.name, metadata.attributes or {}, only_grids)
+    return auxiliaries_of(member.kind, member.path, member.name, metadata, only_grids)
 
 
 def _lies_along(auxiliary: Auxiliary, axes: AxisDimensions) -> bool:
@@ -55,14 +57,10 @@ def _lies_along(auxiliary: Auxiliary, axes: AxisDimensions) -> bool:
 def _shared_auxiliaries(
     own: list[Auxiliary], others: Iterable[tuple[FileMember, Metadata]]
 ) -> list[Auxiliary]:
-    """Return those of a stack's first layer that hold for all. `require_aligned` has compared the grids."""
+    """Return those of a stack's first layer that hold for all."""
     for member, metadata in others:
         found = {x.name: x for x in _auxiliaries_of(member, metadata)} if own else {}
-        own = [
-            x
-            for x in own
-            if x.name in found and (x.has_meaning_of if x.is_grid else x.is_like)(found[x.name])
-        ]
+        own = [x for x in own if x.name in found and x.is_like(found[x.name])]
     return own
 
 
@@ -109,8 +107,9 @@ def require_aligned(members: Sequence[FileMember], pattern: str) -> None:
                     if not (own.has_coordinates_of(other) or _continues(own, other)):
                         raise error(f"the coordinates of {own.name} differ between {there} and {here}")
         for grid in _auxiliaries_of(member, metadata, only_grids=True):
-            digest, there = grids.setdefault(grid.name, (grid.digest, here))
-            if grid.digest != digest:
+            rounded = grid.digests and grid.digests[1]  # so that one grid may come in two precisions
+            digest, there = grids.setdefault(grid.name, (rounded, here))
+            if rounded != digest:
                 raise error(f"the coordinates {grid.name} differ between {there} and {here}")
 
 

@@ -60,6 +60,7 @@ class HeldResults(ExitStack):
         try:
             if kind == "hdf5" and not module_of(kind).stands_alone(name.path, name.member):
                 return True
+            members += _coordinates_named(name.path, name.member) if kind == "hdf5" else []
             return any(self._claims.clash(OutputTarget(name.path, kind, member)) for member in members)
         except EinsumError:  # what it lacks may be on its way
             return True
@@ -101,3 +102,11 @@ class HeldResults(ExitStack):
         """Return the replies of the jobs that have not failed, and whose results are not in place."""
         replies = (reply for entries in self.files.values() for _, _, reply in entries)
         return [x for x in replies if x["ok"] and x["line"] not in self._delivered]
+
+
+def _coordinates_named(path: str, member: str) -> list[str]:
+    """Return where a dataset's auxiliary coordinates may be, since a job that reads it reads those too."""
+    from ...runtime.arrays.formats.auxiliary import ROLES, names_in, places_of
+
+    attributes = module_of("hdf5").metadata_of(path, member, ()).attributes
+    return [x for role in ROLES for name in names_in(attributes, role) for x in places_of(name, member)]

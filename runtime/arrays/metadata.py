@@ -18,6 +18,8 @@ from .dtypes import numpy_dtype
 Attributes = Mapping[str, Any]
 
 MAPPING = "grid_mapping"  # the attribute that names a projection (CF conventions)
+# Each names other variables, among words that end in a colon, as in "area: cell_area".
+REFERENCES = ("coordinates", MAPPING, "ancillary_variables", "cell_measures", "bounds")
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +32,7 @@ class Auxiliary:
     attributes: Attributes
     is_grid: bool  # whether the files of a series must agree on it
     role: str = ""  # the attribute that names it
+    plane: tuple[str, ...] = ()  # of a projection, the dimensions that it describes
     read_texts: Callable[[], Array] | None = None
 
     @property
@@ -44,48 +47,43 @@ class Auxiliary:
             yield box, np.asarray(self.read_texts().ravel()[block], object) if self.read_texts else block
 
     @cached_property
-    def digest(self) -> str | None:
-        """A hash of its values, or None if they cannot be read."""
-        digest = hashlib.sha256()
+    def digests(self) -> tuple[str, str] | None:
+        """Two hashes of its values: exact, and with fractions rounded to float32. None if reading fails."""
+        exact, rounded = hashlib.sha256(), hashlib.sha256()
         try:
             for _, block in self.blocks():
-                digest.update(ascii(block.tolist()).encode() if self.read_texts else self._comparable(block))
+                spelled = (ascii(block.tolist()).encode(),) * 2 if self.read_texts else _two_precisions(block)
+                exact.update(spelled[0])
+                rounded.update(spelled[1])
         except EinsumError:
             return None
-        return digest.hexdigest()
-
-    def _comparable(self, block: Array) -> bytes:
-        """Round a grid's fractions to float32, so that it has one hash in any precision, unlike two IDs."""
-        wide = block.real.astype(np.float64)
-        with np.errstate(over="ignore"):
-            narrow = wide.astype(np.float32) if self.is_grid else wide
-        return np.where(wide == np.floor(wide), wide, narrow).tobytes()
+        return exact.hexdigest(), rounded.hexdigest()
 
     def is_like(self, other: "Auxiliary") -> bool:
-        """Return whether the two say the same. A projection's value says nothing."""
-        return (
-            self.has_meaning_of(other)
-            and self.digest is not None
-            and (self.role == MAPPING or self.digest == other.digest)
+        """Return whether the two say the same on the same axes, to the narrower float's digits."""
+        is_mapping = self.role == MAPPING  # whose attributes say all, and whose value says nothing
+        keys = {*self.attributes, *other.attributes} - {*REFERENCES} if is_mapping else ("units", "calendar")
+        own, theirs = (
+            (x.dimensions, x.values.operand.shape, [_spelled(x.attributes.get(key, "")) for key in keys])
+            for x in (self, other)
         )
-
-    def has_meaning_of(self, other: "Auxiliary") -> bool:
-        """Return whether the two have the same axes, and the same attributes where those define them."""
-        keys = {*self.attributes, *other.attributes} if self.role == MAPPING else ("units", "calendar")
-        own, theirs = ([_plain(x.attributes.get(key, "")) for key in keys] for x in (self, other))
-        return (own, self.dimensions, self.values.operand.shape) == (
-            theirs,
-            other.dimensions,
-            other.values.operand.shape,
-        )
+        if own != theirs or self.digests is None or other.digests is None:
+            return False
+        is_narrow = np.dtype(np.float32) in (self.dtype, other.dtype)
+        return is_mapping or self.digests[is_narrow] == other.digests[is_narrow]
 
 
-def _plain(attribute: Any) -> list[Any]:
-    """Return an attribute's items, which are equal however a file stores them."""
-    return [
-        x.encode("utf-8", "surrogateescape") if isinstance(x, str) else x
-        for x in np.ravel(attribute).tolist()
-    ]
+def _two_precisions(block: Array) -> tuple[bytes, bytes]:
+    """Return numbers in float64, and the same with those rounded that are not whole, as an ID is."""
+    wide = block.real.astype(np.float64)
+    with np.errstate(over="ignore"):
+        return wide.tobytes(), np.where(wide == np.floor(wide), wide, wide.astype(np.float32)).tobytes()
+
+
+def _spelled(attribute: Any) -> list[str]:
+    """Return an attribute's items as text, which is equal however a file stores them, and for NaN."""
+    items = np.ravel(attribute).tolist()
+    return [x.decode("utf-8", "surrogateescape") if isinstance(x, bytes) else str(x) for x in items]
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,10 +140,9 @@ class Metadata(NamedTuple):
     scalars: tuple[Auxiliary, ...] = ()  # its inputs' auxiliary coordinates that have no dimension
 
     @property
-    def has_auxiliaries(self) -> bool:
-        """True if an input named any, whether or not they are still true of this array."""
-        is_named = any(x in (self.attributes or {}) for x in ("coordinates", MAPPING))
-        return is_named or any([self.scalars, *(x.auxiliaries for axis in self.dimensions for x in axis)])
+    def auxiliaries(self) -> list[Auxiliary]:
+        """Those that came with its inputs, whether or not it has their dimensions."""
+        return [*self.scalars, *(y for axis in self.dimensions for x in axis for y in x.auxiliaries)]
 
 
 def require_one_dimension_each(metadata: Metadata, name: str, file_format: str) -> None:

@@ -24,22 +24,34 @@ from .containers import module_of, path_parts
 ROLES = ("coordinates", MAPPING)  # the attributes that name them (CF conventions)
 
 
-def auxiliaries_of(
-    kind: str, path: str, member: str, attributes: Attributes, only_grids: bool = False
-) -> Iterator[Auxiliary]:
-    """Yield what a variable's attributes name, in its own group or else in the nearest one above it."""
+def names_in(attributes: Attributes, role: str) -> list[str]:
+    """Return the variables that an attribute names. Those in "crs: x y" are the words with a colon."""
+    words = text_of(attributes, role).split()
+    return [x[:-1] for x in words if x.endswith(":")] or words
+
+
+def places_of(name: str, member: str) -> list[str]:
+    """Return where a variable that a member names may be: in its own group, and then in those above it."""
     groups = path_parts(member)[:-1]
+    folders = ("/" + "/".join(groups[:depth]) for depth in range(len(groups), -1, -1))
+    return [posixpath.normpath(posixpath.join(x, name)) for x in folders]
+
+
+def auxiliaries_of(
+    kind: str, path: str, member: str, metadata: Metadata, only_grids: bool = False
+) -> Iterator[Auxiliary]:
+    """Yield what the attributes of a variable with this metadata name."""
+    # CF recommends that the horizontal dimensions come last.
+    plane = tuple(x.name for axis in metadata.dimensions for x in axis if not x.is_time)[-2:]
     for role in ROLES[:1] if only_grids else ROLES:
-        words = text_of(attributes, role).split()
-        for name in [x[:-1] for x in words if x.endswith(":")] or words:  # as in "crs: x y"
-            folders = ("/" + "/".join(groups[:depth]) for depth in range(len(groups), -1, -1))
-            places = (posixpath.normpath(posixpath.join(x, name)) for x in folders)
-            own = next(filter(None, (opened_auxiliary(kind, path, x, role) for x in places)), None)
+        for name in names_in(metadata.attributes or {}, role):
+            found = (opened_auxiliary(kind, path, x) for x in places_of(name, member))
+            own = next(filter(None, found), None)
             if own and own.dimensions != (own.name,) and (own.is_grid or not only_grids):
-                yield own
+                yield replace(own, role=role, plane=plane if role == MAPPING else ())
 
 
-def opened_auxiliary(kind: str, path: str, member: str, role: str = "") -> Auxiliary | None:
+def opened_auxiliary(kind: str, path: str, member: str) -> Auxiliary | None:
     """Return a variable as an auxiliary coordinate, or None if there is none that can be read."""
     module, read_texts = module_of(kind), None
     with suppress(EinsumError):
@@ -51,9 +63,7 @@ def opened_auxiliary(kind: str, path: str, member: str, role: str = "") -> Auxil
             read_texts = texts and cache(texts.read)
         if values is not None:
             metadata = module.metadata_of(path, member, values.operand.shape)
-            return replace(
-                as_auxiliary(posixpath.basename(member), values, metadata), role=role, read_texts=read_texts
-            )
+            return replace(as_auxiliary(posixpath.basename(member), values, metadata), read_texts=read_texts)
     return None
 
 
@@ -75,22 +85,24 @@ def _fitting(metadata: Metadata, names: Sequence[str]) -> Iterator[Auxiliary]:
         for dimension in dimensions:
             for auxiliary in dimension.auxiliaries:
                 holders.setdefault(auxiliary, []).append((dimension.name, axis))
-    by_name: dict[str, list[Auxiliary]] = defaultdict(list)
+    by_name: dict[tuple[str, str], list[Auxiliary]] = defaultdict(list)
     for auxiliary, held in holders.items():
         found = [{axis for name, axis in held if name == x} for x in auxiliary.dimensions]
         axes = [min(x) for x in found if len(x) == 1]
-        if len({names[axis] for axis in axes}) == len(found):
+        if len({names[axis] for axis in axes}) == len(found) and dict(held).keys() >= {*auxiliary.plane}:
             order = sorted(range(len(axes)), key=axes.__getitem__)
             values = Selection(auxiliary.values, list(map(range, auxiliary.values.operand.shape)), order)
             dimensions_here = tuple(names[axis] for axis in sorted(axes))
-            by_name[auxiliary.name].append(replace(auxiliary, dimensions=dimensions_here, values=values))
+            by_name[auxiliary.role, auxiliary.name].append(
+                replace(auxiliary, dimensions=dimensions_here, values=values)
+            )
     for first, *others in by_name.values():
         if all(map(first.is_like, [first, *others])):  # which it is not to itself, if it cannot be read
             yield first
 
 
 class AuxiliaryWriter:
-    """Adds auxiliary coordinates to one group of a file, each once for all the variables that share it."""
+    """Adds auxiliary coordinates to a group of a new file, each once for all the variables that share it."""
 
     def __init__(
         self,

@@ -101,7 +101,7 @@ def texts_of(path: str, member: str) -> Texts | None:
         dataset = walk.find(file, stored_name(member))
         if not _holds_text(dataset):
             return None
-        return Texts(dataset.shape[:-1] if _has_length_axis(dataset) else dataset.shape, read)
+        return Texts(dataset.shape[:-1] if has_length_axis(dataset) else dataset.shape, read)
 
 
 def _holds_text(dataset: Any) -> bool:
@@ -109,10 +109,10 @@ def _holds_text(dataset: Any) -> bool:
     return is_array and bool(optional("h5py", "hdf5").check_string_dtype(dataset.dtype))
 
 
-def _has_length_axis(dataset: Any) -> bool:
+def has_length_axis(dataset: Any) -> bool:
     """Return whether it is netCDF's `char`. The first axis of a scale is its dimension, and no length."""
     return bool(dataset.dtype == "S1" and dataset.ndim > dataset.is_scale)
 
 
 def _texts_in(dataset: Any) -> Array:
-    return as_texts(dataset[...], _has_length_axis(dataset))
+    return as_texts(dataset[...], has_length_axis(dataset))

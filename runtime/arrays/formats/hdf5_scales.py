@@ -16,7 +16,10 @@ from .packing import FLOAT_FILL
 
 BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable"  # starts the NAME of its dataset
 PROPERTIES = "_NCProperties"  # says which library made a netCDF file
-_FILE_MARKS = (PROPERTIES, "_nc3_strict")  # attributes of the root group
+# This marks a file of the classic model, which netCDF's tools cannot open once it holds another type.
+CLASSIC_MODEL = "_nc3_strict"
+CLASSIC_DTYPES = ("int8", "int16", "int32", "float32", "float64")
+_FILE_MARKS = (PROPERTIES, CLASSIC_MODEL)  # attributes of the root group
 DIMENSION_NUMBER = "_Netcdf4Dimid"
 _AXIS_NUMBERS = "_Netcdf4Coordinates"  # the number of each axis's dimension
 

@@ -2,7 +2,8 @@
 
 In netCDF-4 a dimension is a dimension scale of the variable's group or of one above it, and each axis must be
 attached to one: readers give any other axis the first dimension of its size. So a netCDF file gains the
-dimensions that it lacks. A plain HDF5 file gains no dataset: where it lacks a scale, the axis gets a label.
+dimensions that it lacks, and a new one its auxiliary coordinates too. A plain HDF5 file gains no dataset:
+where it lacks a scale, the axis gets a label.
 """
 
 import posixpath
@@ -16,12 +17,22 @@ from ....planner.fork_safety import cached_property
 from ...extras import optional
 from ..blocks import index_of
 from ..file_array import FileArray
-from ..metadata import Attributes, Auxiliary, Dimension, Metadata, is_text, names_like, text_of, units_of
+from ..metadata import (
+    MAPPING,
+    REFERENCES,
+    Attributes,
+    Auxiliary,
+    Dimension,
+    Metadata,
+    is_text,
+    names_like,
+    text_of,
+    units_of,
+)
 from . import hdf5_scales
-from .auxiliary import ROLES, AuxiliaryWriter, as_auxiliary, opened_auxiliary
+from .auxiliary import ROLES, AuxiliaryWriter, as_auxiliary, names_in, opened_auxiliary, places_of
 from .hdf5_links import address_of, is_hard_link, parent_of, parts_of, path_of, shown_name, stored_name
-from .hdf5_metadata import attributes_of, dimension_of, dimensions_of
-from .variables import REFERENCES
+from .hdf5_metadata import attributes_of, dimension_of, dimensions_of, has_length_axis
 
 _QUANTITY = ("units", "standard_name", "long_name")  # which say what was measured
 _VALUES = ("flag_values", "flag_masks", "flag_meanings")  # which explain particular numbers
@@ -64,8 +75,9 @@ class VariableWriter:
         if old is not None and old.compression == "gzip" and shape and all(shape):
             options |= {"compression": old.compression_opts, "shuffle": old.shuffle}
         attributes = _attributes(group, old, scales, metadata)
-        if self.is_netcdf and metadata.has_auxiliaries and not is_coordinate:
-            # A name alone does not show that the file's variable is the input's.
+        if self.is_netcdf and self._old_path:
+            attributes = self._without_other_coordinates(attributes, group, metadata, self._old_path)
+        elif self.is_netcdf and not is_coordinate:
             named = self._auxiliaries_in(group).add(metadata, list(map(_name_of, scales)))
             attributes = {key: x for key, x in attributes.items() if key not in ROLES}
             attributes |= {role: np.bytes_(stored_name(names)) for role, names in named.items()}
@@ -107,18 +119,42 @@ class VariableWriter:
             if isinstance(found, optional("h5py", "hdf5").Datatype) and found.dtype == dtype:
                 return found
 
+    def _without_other_coordinates(
+        self, attributes: dict[str, Any], group: Any, metadata: Metadata, path: str
+    ) -> dict[str, Any]:
+        """Drop each name under which an input has an auxiliary coordinate, and the file at `path` another."""
+        carried, member = metadata.auxiliaries, shown_name(path_of(group)) + "/variable"
+
+        def is_other(role: str, name: str) -> bool:
+            own = [x for x in carried if (x.role, x.name) == (role, posixpath.basename(name))]
+            places = places_of(name, member)
+            is_written_too = any(stored_name(x) in self._arrays for x in places)
+            if is_written_too or not (own or name in names_in(metadata.attributes or {}, role)):
+                return False
+            found = next(filter(None, (opened_auxiliary("hdf5", path, x) for x in places)), None)
+            if not found or found.dimensions == (found.name,):  # `_scale_for` has compared a dimension's
+                return False
+            return not any(x.is_like(found) for x in own)
+
+        kept = dict(attributes)
+        for role in ROLES:
+            names = names_in(attributes, role)
+            if others := [x for x in names if is_other(role, x)]:
+                del kept[role]
+                if role != MAPPING and (left := [x for x in names if x not in others]):
+                    kept[role] = np.bytes_(stored_name(" ".join(left)))
+        return kept
+
     def _auxiliaries_in(self, group: Any) -> AuxiliaryWriter:
-        def paths_of(name: str) -> list[bytes]:
-            """Return where a reader would look for a name and find something, nearest first."""
-            link = stored_name(name)
-            paths = ((posixpath.join(path_of(x), link), x.id.links.exists(link)) for x in _upwards(group))
-            return [path for path, exists in paths if exists or path in self._arrays]
+        def array_named(name: str) -> FileArray | None:
+            return self._arrays.get(posixpath.join(path_of(group), stored_name(name)))
+
+        def is_free(name: str) -> bool:
+            return not (array_named(name) or group.id.links.exists(stored_name(name)))
 
         def occupant(name: str) -> Auxiliary | None:
-            path = paths_of(name)[0]
-            if array := self._arrays.get(path):
-                return as_auxiliary(name, array, array.metadata)
-            return opened_auxiliary("hdf5", self._old_path, shown_name(path)) if self._old_path else None
+            array = array_named(name)
+            return as_auxiliary(name, array, array.metadata) if array else None
 
         def write(name: str, auxiliary: Auxiliary) -> None:
             shape = auxiliary.values.operand.shape
@@ -129,8 +165,7 @@ class VariableWriter:
                 scales = (_scale_in(x, dimension) for x in _upwards(group))
                 dataset.dims[axis].attach_scale(next(filter(None, scales)))
 
-        writer = AuxiliaryWriter(lambda name: not paths_of(name), occupant, write)
-        return self._auxiliaries.setdefault(path_of(group), writer)
+        return self._auxiliaries.setdefault(path_of(group), AuxiliaryWriter(is_free, occupant, write))
 
     def _completed(
         self, dimensions: list[Dimension | None], name: str, old: Any, shape: Sequence[int]
@@ -171,6 +206,12 @@ class VariableWriter:
 
     def _new_scale(self, dimension: Dimension, group: Any, name: str) -> Any:
         values = dimension.coordinates
+        is_classic = hdf5_scales.CLASSIC_MODEL in self._file.attrs
+        if values is not None and is_classic and values.dtype.name not in hdf5_scales.CLASSIC_DTYPES:
+            is_exact = (
+                values.dtype.kind in "iu" and (values.astype(float).astype(values.dtype) == values).all()
+            )
+            values = values.astype(float) if is_exact else None
         if values is None or values.ndim > 1:
             # To netCDF, a size of 0 means unlimited.
             scale = group.create_dataset(name, (dimension.size,), ">f4", maxshape=(dimension.size or None,))
@@ -235,7 +276,8 @@ def _goes_with(group: Any, name: str, dimensions: set[int]) -> bool:
     other: Any = next((x[name] for x in _upwards(group) if name in x), None)
     if not hasattr(other, "dims"):
         return False
-    own = [other] if other.is_scale else [scale for _, scale in hdf5_scales.attached(other)]
+    rank = other.ndim - has_length_axis(other)
+    own = [other] if other.is_scale else [scale for axis, scale in hdf5_scales.attached(other) if axis < rank]
     return dimensions.issuperset(map(address_of, own))
 
 

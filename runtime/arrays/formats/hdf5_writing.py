@@ -135,6 +135,13 @@ def check_metadata(path: str, member: str, dtype: str, metadata: Metadata) -> No
         return
     if dtype in HALF_TYPES:
         raise EinsumError(f"{path} is a netCDF file, which cannot hold {dtype}; give --out-dtype float32")
+    if dtype not in hdf5_scales.CLASSIC_DTYPES and os.path.exists(path):
+        with opened(path) as file:
+            if hdf5_scales.CLASSIC_MODEL in file.attrs:
+                raise EinsumError(
+                    f"{path} has netCDF's classic model, which cannot hold {dtype}; "
+                    "give --out-dtype int32 or float64, or write to another file"
+                )
     require_one_dimension_each(metadata, f"{path}:{member}", "netCDF")
 
 

@@ -15,8 +15,6 @@ from .packing import ENCODING, PACKING, VariableDecoder, decoder_for
 
 # Attributes that no result inherits, since they describe the stored encoding or range.
 NOT_CARRIED = frozenset({*ENCODING, "actual_range", "least_significant_digit", "_Encoding"})
-# Each names other variables, among words that end in a colon, as in "area: cell_area" (CF conventions).
-REFERENCES = ("coordinates", "grid_mapping", "ancillary_variables", "cell_measures", "bounds")
 
 
 class Variable(NamedTuple):

@@ -17,6 +17,7 @@ from ...extras import optional
 from ..blocks import Array, blocks, index_of, pieces, whole
 from ..file_array import FileArray
 from ..metadata import (
+    REFERENCES,
     Attributes,
     Auxiliary,
     Dimension,
@@ -27,7 +28,6 @@ from ..metadata import (
 )
 from .auxiliary import AuxiliaryWriter, as_auxiliary
 from .containers import path_parts, require_utf8
-from .variables import REFERENCES
 
 _LONGEST_NAME = 255  # bytes of a folder's name on Linux
 

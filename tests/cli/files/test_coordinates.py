@@ -1,5 +1,8 @@
 """Coordinates that are text, 2-D or scalar, from each format that has them to each that takes them."""
 
+import json
+from pathlib import Path
+
 import h5py
 import netCDF4
 import numpy as np
@@ -57,7 +60,8 @@ def test_a_new_file_has_the_coordinates_that_xarray_would_keep(line, wanted, sav
     einsum(f"{line} -o {output}:r")
     got = opened(output)
     xr.testing.assert_equal(got["r"], wanted(ocean()["sst"]))
-    assert got[got["r"].grid_mapping].grid_mapping_name == "mercator"
+    if got["r"].ndim == 2 and "time" not in got["r"].dims:
+        assert got[got["r"].grid_mapping].grid_mapping_name == "mercator"
     assert "lat" not in got or got["lat"].units == "degrees_north"
 
 
@@ -98,18 +102,54 @@ def coordinates_of(path, name):
     return {x: got[x] for x in got[name].encoding.get("coordinates", "").split()}
 
 
-def test_an_output_that_is_written_again_names_its_new_coordinates():
+def test_an_output_that_is_written_again_names_only_coordinates_that_are_its_own():
     ocean().to_netcdf("a.nc")
-    ocean(10.0, GRID + 1).to_netcdf("b.nc")
-    for name, lat, data in (
-        ("a", "lat", ocean()),
-        ("b", "lat_2", ocean(10.0, GRID + 1)),
-        ("a", "lat", ocean()),
-    ):
+    ocean(10.0, GRID + 1e-9).to_netcdf("b.nc")
+    for name, wanted in (("a", "buoy height lat"), ("a", "buoy height lat"), ("b", "buoy")):
         einsum(f"tyx->yx {name}.nc:sst -o o.nc:r")
-        found = coordinates_of("o.nc", "r")
-        assert len(found) == 3 and found[lat].values.tolist() == data["lat"].values.tolist()
-        assert found[lat.replace("lat", "height")].item() == data["height"].item()
+        assert sorted(coordinates_of("o.nc", "r")) == wanted.split()
+        assert set(opened("o.nc").variables) == {"r", "y", "buoy", "height", "lat", "crs"}
+        assert opened("o.nc")["r"].grid_mapping == "crs"
+
+
+@pytest.mark.parametrize("mapping", ["crs", "crs: y lat"])
+def test_an_update_in_place_changes_no_coordinate(mapping):
+    data = ocean()
+    data["sst"].attrs["grid_mapping"], data["crs"].attrs["false_easting"] = mapping, np.nan
+    data.to_netcdf("a.nc")
+    einsum("tyx->tyx a.nc:sst --scale 2 -o a.nc:sst")
+    xr.testing.assert_identical(opened("a.nc").drop_vars("sst"), data.drop_vars("sst"))
+    assert sorted(coordinates_of("a.nc", "sst")) == ["buoy", "height", "lat"]
+    assert opened("a.nc")["sst"].grid_mapping == mapping
+
+
+def test_a_file_of_the_classic_model_gets_only_its_own_types():
+    ocean().to_netcdf("a.nc", format="NETCDF4_CLASSIC")
+    xr.Dataset({"p": (("s", "n"), np.ones((2, 2)))}, {"s": ["a", "b"], "n": [2**40, 3]}).to_netcdf("b.nc")
+    einsum("sn->sn b.nc:p -o a.nc:p")
+    einsum("tyx->tyx a.nc:sst --scale 2 -o a.nc:sst")
+    assert_refused("classic model", *words("eval 'm[s,n] = p[s,n] > 0' b.nc -o m=a.nc:m"))
+    got = opened("a.nc")
+    assert "s" not in got.variables and got["n"].values.tolist() == [2**40, 3] and got["n"].dtype == float
+    assert "buoy" in coordinates_of("a.nc", "sst")  # whose last axis is the length of each name
+
+
+def test_another_grid_does_not_get_the_projection():
+    ocean().to_netcdf("a.nc")
+    np.save("w.npy", np.ones((3, 4, 2, 5)))
+    einsum("tyx,yxab->tab a.nc:sst w.npy -o o.nc:r")
+    assert set(opened("o.nc").variables) == {"r", "time", "height"}
+
+
+def test_a_job_of_a_batch_sees_the_coordinates_that_an_earlier_one_wrote():
+    ocean().to_netcdf("a.nc")
+    jobs = [
+        {"equation": "yx->yx", "inputs": ["a.nc:lat"], "scale": 2, "output": "a.nc:lat"},
+        {"equation": "tyx->yx", "inputs": ["a.nc:sst"], "output": "a.nc:total"},
+    ]
+    Path("jobs").write_text("".join(json.dumps(x) + "\n" for x in jobs))
+    einsum("batch jobs")
+    assert coordinates_of("a.nc", "total")["lat"].values.tolist() == (2 * GRID).tolist()
 
 
 @each_output
@@ -125,6 +165,7 @@ def test_equal_numbers_in_other_units_or_projections_disagree():
         data["crs"].attrs["longitude_of_projection_origin"] = day
         data.to_netcdf(f"in{day}.nc")
     for line in ("ntyx->yx in?.nc:sst", "tyx,tyx->yx in1.nc:sst in2.nc:sst"):
+        Path("o.nc").unlink(missing_ok=True)
         einsum(f"{line} -o o.nc:r")
         assert set(opened("o.nc").variables) == {"r", "y", "lat", "buoy", "height"}
 
