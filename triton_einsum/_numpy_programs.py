@@ -97,7 +97,7 @@ def _in_place(call: ProgramCall, signatures: tuple[Any, ...], numbers: NumbersKe
 
 @lru_cache(REMEMBERED)
 def _needed_bytes(call: GraphCall, device: Device) -> float:
-    """Return a bound on the memory that a call needs beside its inputs."""
+    """Return at least the bytes of the arrays that a call holds at once, beside its inputs."""
     graph = call.bind([x for _, x in call.graph.inputs])  # as `bind_call` has it, so that they share a plan
     try:
         executable, _ = prepare_in_place(graph, call.options, device)
