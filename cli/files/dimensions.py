@@ -107,7 +107,7 @@ def require_aligned(members: Sequence[FileMember], pattern: str) -> None:
                     if not (own.has_coordinates_of(other) or _continues(own, other)):
                         raise error(f"the coordinates of {own.name} differ between {there} and {here}")
         for grid in _auxiliaries_of(member, metadata, only_grids=True):
-            rounded = grid.digests and grid.digests[1]  # so that one grid may come in two precisions
+            rounded = grid.digests and grid.digests.rounded
             digest, there = grids.setdefault(grid.name, (rounded, here))
             if rounded != digest:
                 raise error(f"the coordinates {grid.name} differ between {there} and {here}")

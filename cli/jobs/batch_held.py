@@ -58,9 +58,10 @@ class HeldResults(ExitStack):
             return True
         members = [name.member, name.member.removesuffix(".npy"), *(x for x, _ in longer_members(name))]
         try:
-            if kind == "hdf5" and not module_of(kind).stands_alone(name.path, name.member):
-                return True
-            members += _coordinates_named(name.path, name.member) if kind == "hdf5" else []
+            if kind == "hdf5":
+                if not module_of(kind).stands_alone(name.path, name.member):
+                    return True
+                members += _coordinates_named(name.path, name.member)
             return any(self._claims.clash(OutputTarget(name.path, kind, member)) for member in members)
         except EinsumError:  # what it lacks may be on its way
             return True
@@ -106,7 +107,8 @@ class HeldResults(ExitStack):
 
 def _coordinates_named(path: str, member: str) -> list[str]:
     """Return where a dataset's auxiliary coordinates may be, since a job that reads it reads those too."""
-    from ...runtime.arrays.formats.auxiliary import ROLES, names_in, places_of
+    from ...runtime.arrays.formats.auxiliary import names_in, places_of
+    from ...runtime.arrays.metadata import ROLES
 
     attributes = module_of("hdf5").metadata_of(path, member, ()).attributes
     return [x for role in ROLES for name in names_in(attributes, role) for x in places_of(name, member)]

@@ -229,8 +229,8 @@ class Contraction(NamedTuple):
         )
         extents: list[int] = []
         rows: list[tuple[int, ...]] = []  # the strides of each merged mode
-        ends: list[tuple[object, ...]] = []  # the strides and roles of a mode that would continue each
-        roles: list[tuple[str, ...]] = []
+        # The strides and the roles of a mode that would continue each.
+        ends: list[tuple[tuple[int, ...], tuple[str, ...]]] = []
         for strides, extent, own in sorted(by_mode, key=lambda mode: [*map(abs, mode[0])]):
             if extent == 1:
                 continue
@@ -243,13 +243,12 @@ class Contraction(NamedTuple):
                 extents.append(extent)
                 rows.append(strides)
                 ends.append(end)
-                roles.append(own)
 
         columns = [*zip(*rows)][::-1] if rows else repeat(())
         *new, output = [Strided(x.dtype, own, *x[2:]) for x, own in zip(tensors, columns)]
         addend = new.pop() if self.addend else None
         if parts:
-            parts = tuple([x._replace(roles="".join([y[i] for y in roles])) for i, x in enumerate(parts)])
+            parts = tuple([x._replace(roles="".join([y[i] for _, y in ends])) for i, x in enumerate(parts)])
         return Contraction(
             tuple(extents), tuple(new), output, self.compute, addend, self.expr, self.action, parts
         )

@@ -18,8 +18,16 @@ from .dtypes import numpy_dtype
 Attributes = Mapping[str, Any]
 
 MAPPING = "grid_mapping"  # the attribute that names a projection (CF conventions)
+ROLES = ("coordinates", MAPPING)  # the attributes that name auxiliary coordinates
 # Each names other variables, among words that end in a colon, as in "area: cell_area".
-REFERENCES = ("coordinates", MAPPING, "ancillary_variables", "cell_measures", "bounds")
+REFERENCES = (*ROLES, "ancillary_variables", "cell_measures", "bounds")
+
+
+class Digests(NamedTuple):
+    """Two hashes of an array's values."""
+
+    exact: str
+    rounded: str  # with fractions rounded to float32, so that one grid has one hash in either precision
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,8 +55,8 @@ class Auxiliary:
             yield box, np.asarray(self.read_texts().ravel()[block], object) if self.read_texts else block
 
     @cached_property
-    def digests(self) -> tuple[str, str] | None:
-        """Two hashes of its values: exact, and with fractions rounded to float32. None if reading fails."""
+    def digests(self) -> Digests | None:
+        """The hashes of its values, or None if they cannot be read."""
         exact, rounded = hashlib.sha256(), hashlib.sha256()
         try:
             for _, block in self.blocks():
@@ -57,7 +65,7 @@ class Auxiliary:
                 rounded.update(spelled[1])
         except EinsumError:
             return None
-        return exact.hexdigest(), rounded.hexdigest()
+        return Digests(exact.hexdigest(), rounded.hexdigest())
 
     def is_like(self, other: "Auxiliary") -> bool:
         """Return whether the two say the same on the same axes, to the narrower float's digits."""
@@ -69,8 +77,9 @@ class Auxiliary:
         )
         if own != theirs or self.digests is None or other.digests is None:
             return False
-        is_narrow = np.dtype(np.float32) in (self.dtype, other.dtype)
-        return is_mapping or self.digests[is_narrow] == other.digests[is_narrow]
+        if np.dtype(np.float32) in (self.dtype, other.dtype):
+            return is_mapping or self.digests.rounded == other.digests.rounded
+        return is_mapping or self.digests.exact == other.digests.exact
 
 
 def _two_precisions(block: Array) -> tuple[bytes, bytes]:
@@ -82,8 +91,7 @@ def _two_precisions(block: Array) -> tuple[bytes, bytes]:
 
 def _spelled(attribute: Any) -> list[str]:
     """Return an attribute's items as text, which is equal however a file stores them, and for NaN."""
-    items = np.ravel(attribute).tolist()
-    return [x.decode("utf-8", "surrogateescape") if isinstance(x, bytes) else str(x) for x in items]
+    return list(map(_as_text, np.ravel(attribute).tolist()))
 
 
 @dataclass(frozen=True, eq=False)
@@ -184,10 +192,17 @@ def is_text(dtype: np.dtype[Any]) -> bool:
     return dtype.kind == "O" and not dtype.metadata
 
 
+def without_references(attributes: Attributes) -> dict[str, Any]:
+    return {key: x for key, x in attributes.items() if key not in REFERENCES}
+
+
 def text_of(attributes: Attributes, key: str) -> str:
     """Return an attribute's text, however its writer stored the string, or "" if there is none."""
-    text = next(iter(np.ravel(attributes.get(key, ""))), "")
-    return text.decode("utf-8", "surrogateescape") if isinstance(text, bytes) else str(text)
+    return _as_text(next(iter(np.ravel(attributes.get(key, ""))), ""))
+
+
+def _as_text(item: Any) -> str:
+    return item.decode("utf-8", "surrogateescape") if isinstance(item, bytes) else str(item)
 
 
 def units_of(attributes: Attributes) -> str:

@@ -17,11 +17,10 @@ import numpy as np
 from ....planner.errors import EinsumError
 from ..blocks import MemoryArray, Source
 from ..dtypes import NotAnArray
-from ..metadata import MAPPING, Attributes, Auxiliary, Metadata, names_like, text_of
+from ..file_array import FileArray
+from ..metadata import MAPPING, ROLES, Attributes, Auxiliary, Metadata, names_like, text_of
 from ..views import Selection
-from .containers import module_of, path_parts
-
-ROLES = ("coordinates", MAPPING)  # the attributes that name them (CF conventions)
+from .containers import groups_around, module_of
 
 
 def names_in(attributes: Attributes, role: str) -> list[str]:
@@ -32,8 +31,7 @@ def names_in(attributes: Attributes, role: str) -> list[str]:
 
 def places_of(name: str, member: str) -> list[str]:
     """Return where a variable that a member names may be: in its own group, and then in those above it."""
-    groups = path_parts(member)[:-1]
-    folders = ("/" + "/".join(groups[:depth]) for depth in range(len(groups), -1, -1))
+    folders = ("/" + "/".join(x) for x in groups_around(member))
     return [posixpath.normpath(posixpath.join(x, name)) for x in folders]
 
 
@@ -63,11 +61,11 @@ def opened_auxiliary(kind: str, path: str, member: str) -> Auxiliary | None:
             read_texts = texts and cache(texts.read)
         if values is not None:
             metadata = module.metadata_of(path, member, values.operand.shape)
-            return replace(as_auxiliary(posixpath.basename(member), values, metadata), read_texts=read_texts)
+            return replace(_as_auxiliary(posixpath.basename(member), values, metadata), read_texts=read_texts)
     return None
 
 
-def as_auxiliary(name: str, values: Source, metadata: Metadata) -> Auxiliary:
+def _as_auxiliary(name: str, values: Source, metadata: Metadata) -> Auxiliary:
     axes = metadata.dimensions
     # Those of one element, and those that run along a time, tell the files of a series apart.
     is_grid = prod(values.operand.shape) > 1 and not any(x.is_time for axis in axes for x in axis)
@@ -107,12 +105,12 @@ class AuxiliaryWriter:
     def __init__(
         self,
         is_free: Callable[[str], bool],
-        occupant: Callable[[str], Auxiliary | None],
+        result_named: Callable[[str], FileArray | None],
         write: Callable[[str, Auxiliary], None],
     ) -> None:
-        """Take functions of a name: whether it is unused, the variable that has it, and one that writes."""
-        self._is_free, self._occupant, self._write = is_free, cache(occupant), write
-        self._written: dict[str, Auxiliary] = {}
+        """Take functions of a name: whether it is unused, the result that has it, and one that writes."""
+        self._is_free, self._result_named, self._write = is_free, result_named, write
+        self._known: dict[str, Auxiliary] = {}  # what has each name: one that was written here, or a result
 
     def add(self, metadata: Metadata, dimensions: Sequence[str]) -> dict[str, str]:
         """Find or write those of a result with these dimensions, and return the attributes that name them."""
@@ -123,10 +121,12 @@ class AuxiliaryWriter:
 
     def _name_for(self, auxiliary: Auxiliary) -> str:
         def serves(name: str) -> bool:
-            if name not in self._written and self._is_free(name):
-                self._written[name] = auxiliary
-                self._write(name, auxiliary)
-            known = self._written.get(name) or self._occupant(name)
-            return known is not None and auxiliary.is_like(known)
+            if name not in self._known:
+                if result := self._result_named(name):
+                    self._known[name] = _as_auxiliary(name, result, result.metadata)
+                elif self._is_free(name):
+                    self._known[name] = auxiliary
+                    self._write(name, auxiliary)
+            return name in self._known and auxiliary.is_like(self._known[name])
 
         return next(filter(serves, names_like(auxiliary.name)))

@@ -155,6 +155,12 @@ def path_parts(member: str) -> list[str]:
     return [x for x in member.split("/") if x not in ("", ".")]
 
 
+def groups_around(member: str) -> list[list[str]]:
+    """Return the path of a member's own group, and then that of each group above it."""
+    groups = path_parts(member)[:-1]
+    return [groups[:depth] for depth in range(len(groups), -1, -1)]
+
+
 def require_utf8(file: str, member: str) -> None:
     """Raise an error if a member's name cannot be encoded as UTF-8."""
     try:

@@ -71,9 +71,13 @@ def dimensions_of(dataset: Any, shape: tuple[int, ...]) -> tuple[tuple[Dimension
     return tuple(at(axis, size) for axis, size in enumerate(shape))
 
 
+def dimension_name(scale: Any) -> str:
+    return shown_name(posixpath.basename(path_of(scale)))
+
+
 def dimension_of(scale: Any, size: int) -> Dimension:
     """Describe a dimension scale. `size` is the dimension's, which an unlimited one does not store."""
-    name = shown_name(posixpath.basename(path_of(scale)))
+    name = dimension_name(scale)
     is_series = is_time(name, text_attribute(scale, "units")) or scale.maxshape[:1] == (None,)
     if is_bare_dimension(scale) or scale.shape[:1] != (size,):
         return Dimension(name, size, is_time=is_series)

@@ -20,6 +20,7 @@ from ..file_array import FileArray
 from ..metadata import (
     MAPPING,
     REFERENCES,
+    ROLES,
     Attributes,
     Auxiliary,
     Dimension,
@@ -28,11 +29,12 @@ from ..metadata import (
     names_like,
     text_of,
     units_of,
+    without_references,
 )
 from . import hdf5_scales
-from .auxiliary import ROLES, AuxiliaryWriter, as_auxiliary, names_in, opened_auxiliary, places_of
+from .auxiliary import AuxiliaryWriter, names_in, opened_auxiliary, places_of
 from .hdf5_links import address_of, is_hard_link, parent_of, parts_of, path_of, shown_name, stored_name
-from .hdf5_metadata import attributes_of, dimension_of, dimensions_of, has_length_axis
+from .hdf5_metadata import attributes_of, dimension_name, dimension_of, dimensions_of, has_length_axis
 
 _QUANTITY = ("units", "standard_name", "long_name")  # which say what was measured
 _VALUES = ("flag_values", "flag_masks", "flag_meanings")  # which explain particular numbers
@@ -76,9 +78,10 @@ class VariableWriter:
             options |= {"compression": old.compression_opts, "shuffle": old.shuffle}
         attributes = _attributes(group, old, scales, metadata)
         if self.is_netcdf and self._old_path:
-            attributes = self._without_other_coordinates(attributes, group, metadata, self._old_path)
+            member = posixpath.join(shown_name(path_of(group)), name)
+            attributes = self._without_other_coordinates(attributes, member, metadata, self._old_path)
         elif self.is_netcdf and not is_coordinate:
-            named = self._auxiliaries_in(group).add(metadata, list(map(_name_of, scales)))
+            named = self._auxiliaries_in(group).add(metadata, list(map(dimension_name, scales)))
             attributes = {key: x for key, x in attributes.items() if key not in ROLES}
             attributes |= {role: np.bytes_(stored_name(names)) for role, names in named.items()}
         if self.is_netcdf:
@@ -120,13 +123,12 @@ class VariableWriter:
                 return found
 
     def _without_other_coordinates(
-        self, attributes: dict[str, Any], group: Any, metadata: Metadata, path: str
+        self, attributes: dict[str, Any], member: str, metadata: Metadata, path: str
     ) -> dict[str, Any]:
         """Drop each name under which an input has an auxiliary coordinate, and the file at `path` another."""
-        carried, member = metadata.auxiliaries, shown_name(path_of(group)) + "/variable"
 
         def is_other(role: str, name: str) -> bool:
-            own = [x for x in carried if (x.role, x.name) == (role, posixpath.basename(name))]
+            own = [x for x in metadata.auxiliaries if (x.role, x.name) == (role, posixpath.basename(name))]
             places = places_of(name, member)
             is_written_too = any(stored_name(x) in self._arrays for x in places)
             if is_written_too or not (own or name in names_in(metadata.attributes or {}, role)):
@@ -146,15 +148,11 @@ class VariableWriter:
         return kept
 
     def _auxiliaries_in(self, group: Any) -> AuxiliaryWriter:
-        def array_named(name: str) -> FileArray | None:
-            return self._arrays.get(posixpath.join(path_of(group), stored_name(name)))
-
         def is_free(name: str) -> bool:
-            return not (array_named(name) or group.id.links.exists(stored_name(name)))
+            return not group.id.links.exists(stored_name(name))
 
-        def occupant(name: str) -> Auxiliary | None:
-            array = array_named(name)
-            return as_auxiliary(name, array, array.metadata) if array else None
+        def result_named(name: str) -> FileArray | None:
+            return self._arrays.get(posixpath.join(path_of(group), stored_name(name)))
 
         def write(name: str, auxiliary: Auxiliary) -> None:
             shape = auxiliary.values.operand.shape
@@ -165,7 +163,7 @@ class VariableWriter:
                 scales = (_scale_in(x, dimension) for x in _upwards(group))
                 dataset.dims[axis].attach_scale(next(filter(None, scales)))
 
-        return self._auxiliaries.setdefault(path_of(group), AuxiliaryWriter(is_free, occupant, write))
+        return self._auxiliaries.setdefault(path_of(group), AuxiliaryWriter(is_free, result_named, write))
 
     def _completed(
         self, dimensions: list[Dimension | None], name: str, old: Any, shape: Sequence[int]
@@ -240,7 +238,7 @@ class VariableWriter:
 def _new_coordinates(group: Any, name: str, shape: Sequence[int], dtype: Any, attributes: Attributes) -> Any:
     stored = optional("h5py", "hdf5").string_dtype() if is_text(dtype) else dtype
     dataset = group.create_dataset(name, shape, stored, track_order=True)
-    dataset.attrs.update({key: x for key, x in attributes.items() if key not in REFERENCES})
+    dataset.attrs.update(without_references(attributes))
     return dataset
 
 
@@ -258,9 +256,7 @@ def _attributes(group: Any, old: Any, scales: Sequence[Any], metadata: Metadata)
     if metadata.is_copy:
         attributes |= source
     else:
-        attributes = {
-            key: source[key] for key in ("units", "coordinates", "grid_mapping") if key in source
-        } | attributes
+        attributes = {key: source[key] for key in ("units", *ROLES) if key in source} | attributes
     for key in attributes.keys() & REFERENCES:
         words = text_of(attributes, key).split()
         kept = [x for x in words if x.endswith(":") or _goes_with(group, x, used)]
@@ -279,10 +275,6 @@ def _goes_with(group: Any, name: str, dimensions: set[int]) -> bool:
     rank = other.ndim - has_length_axis(other)
     own = [other] if other.is_scale else [scale for axis, scale in hdf5_scales.attached(other) if axis < rank]
     return dimensions.issuperset(map(address_of, own))
-
-
-def _name_of(item: Any) -> str:
-    return shown_name(posixpath.basename(path_of(item)))
 
 
 def _upwards(group: Any) -> Iterator[Any]:

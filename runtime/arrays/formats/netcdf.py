@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from ..blocks import blocks
 from ..dataset_array import DatasetArray, element_type
 from ..file_array import identity_at
 from .hdf5_links import opened, path_of
 from .hdf5_scales import is_netcdf, netcdf_shape
 from .packing import ENCODING, MISSING, PACKING, VariableDecoder, decoder_for, is_one_number
+from .variables import has_number
 
 _SCANS_KEPT = 1024  # a command opens a variable several times. Not measured.
 _SHADOWED_PREFIX = b"_nc4_non_coord_"  # of the dataset of a variable that has the name of a dimension
@@ -47,9 +47,8 @@ def packing_of(dataset: Any, name: str) -> VariableDecoder | None:
 
 @lru_cache(_SCANS_KEPT)
 def _has_number(path: str, _identity: Hashable, location: bytes, number: int) -> bool:
-    """Return whether a dataset holds a fill value. Only reading all of it can tell."""
     with opened(path) as file:
-        return any((block == number).any() for _, block in blocks(DatasetArray(file[location])))
+        return has_number(DatasetArray(file[location]), number)
 
 
 def is_plain(dataset: Any) -> bool:

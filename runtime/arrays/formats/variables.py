@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..blocks import Array, blocks, read_block, whole
+from ..blocks import Array, Source, blocks, read_block, whole
 from ..dtypes import NotAnArray, dtype_name
 from ..metadata import Attributes, Dimension, Metadata, Texts, units_of
 from .library_array import Fetch, LibraryArray, Stored
@@ -64,7 +64,7 @@ def _fetch_decoded(fetch: Fetch, decoder: VariableDecoder, slices: tuple[slice, 
     return decoder(np.asarray(fetch(slices)))
 
 
-def has_number(stored: LibraryArray, number: int) -> bool:
+def has_number(stored: Source, number: int) -> bool:
     """Return whether an array holds a number that marks a gap. Only reading all of it can tell."""
     return any((block == number).any() for _, block in blocks(stored))
 

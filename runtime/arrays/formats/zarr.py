@@ -27,7 +27,7 @@ from ..dtypes import NotAnArray, dtype_name
 from ..file_array import stamp_of
 from ..metadata import Attributes, Metadata, Texts, as_texts
 from ..tiles import regular_starts
-from .containers import container_at, path_parts
+from .containers import container_at, groups_around, path_parts
 from .library_array import LibraryArray, require_rank
 from .packing import MISSING, PACKING, decoder_for
 from .variables import Find, Variable, carried, decoded, describe, has_number, texts_in
@@ -179,12 +179,12 @@ def open_member(path: str, member: str, name: str) -> LibraryArray | None:
 
 def _with_neighbours(path: str, member: str) -> tuple[Variable, Find]:
     """Return an array, and a function that finds others in its group or in the groups above that."""
-    variable, groups = _variable(path, member), path_parts(member)[:-1]
+    variable = _variable(path, member)
     if variable is None:
         raise EinsumError(f"{path} changed while it was being read; run again")
 
     def find(name: str) -> Variable | None:
-        nearest_first = ("/".join([*groups[:depth], name]) for depth in range(len(groups), -1, -1))
+        nearest_first = ("/".join([*x, name]) for x in groups_around(member))
         return next(filter(None, (_variable(path, x) for x in nearest_first)), None)
 
     return variable, find

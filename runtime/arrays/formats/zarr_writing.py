@@ -17,7 +17,6 @@ from ...extras import optional
 from ..blocks import Array, blocks, index_of, pieces, whole
 from ..file_array import FileArray
 from ..metadata import (
-    REFERENCES,
     Attributes,
     Auxiliary,
     Dimension,
@@ -25,8 +24,9 @@ from ..metadata import (
     is_text,
     names_like,
     require_one_dimension_each,
+    without_references,
 )
-from .auxiliary import AuxiliaryWriter, as_auxiliary
+from .auxiliary import AuxiliaryWriter
 from .containers import path_parts, require_utf8
 
 _LONGEST_NAME = 255  # bytes of a folder's name on Linux
@@ -100,7 +100,7 @@ class _StoreWriter:
         names = [self._name_for(x, parts[:-1]) if parts else x.name for x in axes]
         source = metadata.attributes or {}
         attributes = source if metadata.is_copy else {key: source[key] for key in source.keys() & {"units"}}
-        attributes = _without_references(attributes)
+        attributes = without_references(attributes)
         if parts and parts not in self._dimensions:
             attributes |= self._auxiliaries_in(parts[:-1]).add(metadata, names)
         self._write(parts, array.operand, array.operand.dtype, blocks(array), names, attributes)
@@ -109,19 +109,18 @@ class _StoreWriter:
         def is_free(name: str) -> bool:
             return (*group, name) not in self._taken and (*group, name) not in self._dimensions
 
-        def occupant(name: str) -> Auxiliary | None:
-            array = self._arrays.get((*group, name))
-            return as_auxiliary(name, array, array.metadata) if array else None
+        def result_named(name: str) -> FileArray | None:
+            return self._arrays.get((*group, name))
 
         def write(name: str, auxiliary: Auxiliary) -> None:
             self._taken.add(parts := (*group, name))
-            operand, attributes = auxiliary.values.operand, _without_references(auxiliary.attributes)
+            operand, attributes = auxiliary.values.operand, without_references(auxiliary.attributes)
             if _is_node_name(name):
                 self._write(
                     parts, operand, auxiliary.dtype, auxiliary.blocks(), auxiliary.dimensions, attributes
                 )
 
-        return self._auxiliaries.setdefault(group, AuxiliaryWriter(is_free, occupant, write))
+        return self._auxiliaries.setdefault(group, AuxiliaryWriter(is_free, result_named, write))
 
     def _name_for(self, dimension: Dimension, group: tuple[str, ...]) -> str:
         """Find or add the dimension of this name, size and coordinates: lat, or if that differs, lat_2."""
@@ -132,7 +131,7 @@ class _StoreWriter:
             is_plain = values is not None and (values.dtype.kind in "iuf" or is_text(values.dtype))
             if values is not None and is_plain and values.ndim == 1 and _is_node_name(name):
                 operand, contents = Operand(values.shape, "float64"), [(whole(values.shape), values)]
-                attributes = _without_references(dimension.attributes)
+                attributes = without_references(dimension.attributes)
                 self._write((*group, name), operand, values.dtype, contents, [name], attributes)
         return name
 
@@ -171,10 +170,6 @@ class _StoreWriter:
         )
         for box, block in contents:
             array[index_of(box)] = block
-
-
-def _without_references(attributes: Attributes) -> dict[str, Any]:
-    return {key: x for key, x in attributes.items() if key not in REFERENCES}
 
 
 def _as_json(attributes: Attributes) -> dict[str, Any]:
